@@ -1,0 +1,1 @@
+"""Find wrong gradients in PyTorch functions, training steps and device backends."""
