@@ -1,0 +1,3 @@
+from gradwright.cli import main
+
+main(prog_name="gradwright")

@@ -1,0 +1,128 @@
+"""Every use that the checker makes of PyTorch's private API."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operator = torch._ops.OpOverload
+TreeSpec = _pytree.TreeSpec
+tree_flatten = _pytree.tree_flatten
+tree_flatten_with_path = _pytree.tree_flatten_with_path
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_unflatten = _pytree.tree_unflatten
+keystr = _pytree.keystr
+legacy_vmap = torch._vmap_internals._vmap  # the one that `is_grads_batched` uses
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every operator call below autograd, and leaves compiled code compiled."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping imports Dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, Operator):
+            return func(*args, **(kwargs or {}))
+        return self.call(func, args, kwargs or {})
+
+    def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def operator_name(op: Operator) -> str:
+    """`add_` for `aten.add_.Tensor`."""
+    return op._opname
+
+
+def named_arguments(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
+
+
+def written_names(op: Operator) -> set[str]:
+    """The arguments that an operator declares that it writes to."""
+    if not op._schema.is_mutable:
+        return set()
+    return {a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write}
+
+
+def takes_dtype(op: Operator) -> bool:
+    return any(argument.name == "dtype" and argument.kwarg_only for argument in op._schema.arguments)
+
+
+def version(tensor: Tensor) -> int:
+    """How many in-place changes autograd knows of."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def storage_identity(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def grad(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor],
+    retain_graph: bool = False,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad` with `allow_unused`, without the second that it spends importing SymPy."""
+    keep = retain_graph or create_graph
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(grad_outputs), keep, create_graph, tuple(inputs), True, accumulate_grad=False
+    )
+
+
+def make_dual(primal: Tensor, tangent: Tensor, level: int) -> Tensor:
+    """`forward_ad.make_dual`, without the second that it spends loading TorchScript."""
+    return torch._VF._make_dual(primal, tangent, level=level)  # type: ignore[attr-defined]
+
+
+def undefined_grad(output: Tensor) -> Tensor:
+    """The output, through a node that hands back an undefined gradient."""
+    return torch._C._functions.UndefinedGrad()(output)  # type: ignore[attr-defined]
+
+
+def graph_nodes(outputs: Iterable[Tensor]) -> Iterator[Node]:
+    pending = [output.grad_fn for output in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(parent for parent, _ in node.next_functions)
+
+
+def graph_leaves(outputs: Iterable[Tensor]) -> list[Tensor]:
+    return [node.variable for node in graph_nodes(outputs) if isinstance(node, torch._C._functions.AccumulateGrad)]  # type: ignore[attr-defined]
+
+
+def custom_functions(outputs: Iterable[Tensor]) -> list[type[torch.autograd.Function]]:
+    nodes = graph_nodes(outputs)
+    return [node._forward_cls for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]  # type: ignore[attr-defined]
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def has_out_of_tree_device() -> bool:
+    return torch._C._get_privateuse1_backend_name() != "privateuseone"

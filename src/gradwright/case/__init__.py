@@ -1,0 +1,1 @@
+"""A callable with its example, and the one way to run it."""

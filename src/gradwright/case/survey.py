@@ -1,0 +1,139 @@
+"""Build the case for a user's example, from one watched forward pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwright import _torch
+from gradwright.case.case import Case
+from gradwright.case.draws import host_random_state, random_state_kept
+from gradwright.case.operand import Operand
+from gradwright.case.subject import Subject, flatten, materialised
+from gradwright.case.tensors import epsilon, is_inexact, same_values, tensors_in
+from gradwright.case.widening import is_random
+
+_TF32_OPERATORS = frozenset(("convolution", "_cudnn_rnn"))
+_FACTORIES = ("lift_fresh", "lift_fresh_copy")  # `torch.tensor` and `torch.from_numpy` end in these
+
+
+@contextmanager
+def surveyed(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    seed: int = 0,
+    device: torch.device | None = None,
+) -> Iterator[Case]:
+    """The example as a case. On leaving, the user's state is as it was. Raises `Refused` if forward does not run."""
+    with torch.inference_mode(False), torch.enable_grad():
+        with random_state_kept(set()):
+            function = materialised(function, args, kwargs)
+        subject, operands, originals = flatten(function, args, kwargs)
+        case = Case(subject, tuple(operands), seed % 2**32)
+        if device is not None:
+            case = case.mapped(lambda value: value.to(device))
+        with random_state_kept(case.devices):
+            try:
+                yield _survey(case, originals)
+            finally:
+                subject.state.restore()
+
+
+class _Surveyor(_torch.OperatorMode):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.traits, self.state = subject.traits, subject.state
+        self.outside: dict[int, Tensor] = {}  # tensors that existed before the call and were not passed to it
+        self.own_storages: set[int] = set()
+        self._views: dict[int, Tensor] = {}
+
+    def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = _torch.operator_name(op)
+        self.traits.operators.add(name)
+        self.traits.has_custom_operator |= op.namespace not in ("aten", "prim", "profiler")
+        for tensor in tensors_in((args, kwargs)):
+            if _torch.storage_identity(tensor) not in self.own_storages and id(tensor) not in self._views:
+                self._meet(tensor, is_new=name in _FACTORIES)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self.state.keep_generator(value)
+        result = op(*args, **kwargs)
+        outputs = tensors_in(result)
+        for tensor in outputs:
+            if not op.is_view and not _torch.written_names(op):
+                self.own_storages.add(_torch.storage_identity(tensor))
+            elif _torch.storage_identity(tensor) not in self.own_storages:
+                self._views[id(tensor)] = tensor
+            uses_tf32 = tensor.is_cuda and tensor.dtype == torch.float32 and name in _TF32_OPERATORS
+            self.traits.epsilon = max(self.traits.epsilon, epsilon(torch.float16 if uses_tf32 else tensor.dtype))
+        if is_random(op) and _torch.named_arguments(op, args, kwargs).get("dropout_p", "attention" not in name):
+            floats = [tensor for tensor in (*tensors_in(args), *outputs) if is_inexact(tensor)]
+            self.traits.draw_dtypes.append(floats[0].dtype if floats else None)
+        return result
+
+    def _meet(self, tensor: Tensor, is_new: bool) -> None:
+        if id(tensor) in self.outside or tensor.layout != torch.strided:
+            return
+        if tensor.dtype in (torch.int32, torch.int64) and tensor.ndim and tensor.numel():
+            self.traits.largest_index = max(self.traits.largest_index, int(tensor.max()))
+        if is_new:
+            self.own_storages.add(_torch.storage_identity(tensor))
+        else:
+            self.outside[id(tensor)] = tensor
+            self.state.keep_tensor(tensor)
+
+
+def _survey(case: Case, originals: list[Tensor]) -> Case:
+    subject = case.subject
+    surveyor = _Surveyor(subject)
+    versions: dict[int, int] = {}
+    host_states = []
+
+    def watched_call(*args: Any, **kwargs: Any) -> Any:
+        passed = tensors_in((args, kwargs)) + [table[key] for table, key, _ in subject.members]
+        surveyor.own_storages.update(map(_torch.storage_identity, passed))
+        versions.update((id(tensor), _torch.version(tensor)) for tensor in passed)
+        host_states.append(host_random_state())
+        with nn.modules.module.register_module_forward_pre_hook(lambda m, _: subject.state.keep_module(m)), surveyor:
+            return subject.function(*args, **kwargs)
+
+    # Until we know better, forward may write to any argument.
+    writable = [o.but(written=o.is_free and not o.overlaps) for o in case.operands]
+    watched = subject.but(function=watched_call)
+    run = case.but(operands=tuple(writable)).forward(call=watched.call)
+    subject.traits.draws_on_host = host_states[0] != host_random_state()
+    subject.traits.has_graph = any(output.requires_grad for output in run.outputs)
+
+    operands = []
+    for operand, tensor in zip(case.operands, run.tensors):
+        declared = _torch.version(tensor) > versions[id(tensor)]
+        operands.append(operand.but(written=declared or _is_running_statistic(operand, tensor)))
+    for index, original in enumerate(originals):
+        if id(original) in surveyor.outside:
+            subject.pinned[index] = original
+    for leaf in _torch.graph_leaves(run.outputs):
+        if id(leaf) in surveyor.outside and not any(leaf is original for original in originals):
+            subject.pinned[len(operands)] = leaf
+            operands.append(Operand.of(_captured_name(leaf, subject, operands), leaf, "captured"))
+    subject.state.note_changes()
+    subject.state.reset()
+    for tensor in subject.pinned.values():
+        subject.state.lend(tensor)
+    subject.state.note_changes()
+    return case.but(operands=tuple(operands))
+
+
+def _is_running_statistic(operand: Operand, tensor: Tensor) -> bool:
+    """Batch normalisation and its kin update these without telling autograd."""
+    candidate = operand.is_free and not operand.requires_grad and tensor.is_floating_point() and tensor.ndim <= 1
+    return candidate and not same_values(tensor, operand.value)
+
+
+def _captured_name(tensor: Tensor, subject: Subject, operands: list[Operand]) -> str:
+    taken = {operand.name for operand in operands}
+    modules = subject.state.modules.values()
+    names = (name for module in modules for name, p in module.named_parameters() if p is tensor and name not in taken)
+    return next(names, f"captured[{sum(operand.role == 'captured' for operand in operands)}]")

@@ -1,0 +1,89 @@
+"""Small facts about tensors and dtypes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+@functools.cache
+def epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def reals(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The tensor as one row of real numbers on the CPU. A complex element gives two. It may share memory."""
+    if not tensor.is_cpu:
+        tensor = tensor.cpu()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.to(dtype).reshape(-1)
+
+
+def from_reals(row: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `reals`, in the row's precision and on the device of `like`."""
+    shaped = torch.view_as_complex(row.view(*like.shape, 2)) if like.is_complex() else row.view(like.shape)
+    return shaped if like.is_cpu else shaped.to(like.device)
+
+
+def real_count(tensor: Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def norm(row: Tensor) -> float:
+    return torch.linalg.vector_norm(row).item()
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """A sum answers in one pass, unless it overflows."""
+    return not is_inexact(tensor) or math.isfinite(abs(tensor.sum().item())) or bool(tensor.isfinite().all())
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The typical size of the finite elements, from a sample, or 1 where they are all zero."""
+    row = tensor.reshape(-1)
+    sample = reals(row[:: len(row) // 4096 | 1])
+    size = norm(sample)
+    if not math.isfinite(size) or size > 1e8:
+        sample = sample[sample.isfinite()]
+        size = norm(sample)
+    return size / math.sqrt(len(sample)) if 0 < size < math.inf else 1.0
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested sequences, mappings and dataclasses, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    if isinstance(value, Mapping):
+        return tensors_in(list(value.values()))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+    return []

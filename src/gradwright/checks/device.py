@@ -1,0 +1,43 @@
+"""Do outputs, gradients and NaNs match the CPU's?"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from torch import Tensor
+
+from gradwright.case.case import Broken, Case, Refused, Result
+from gradwright.exam import Exam, Skip
+from gradwright.fault import Fault
+from gradwright.oracle.contrast import Contrast
+from gradwright.variations import sizes, values
+
+
+def on_cpu(case: Case) -> Result:
+    try:
+        return case.mapped(Tensor.cpu).evaluate()
+    except Broken as broken:  # That is the CPU's fault, and leaves nothing to compare with.
+        raise Refused(str(broken)) from broken
+
+
+def check(exam: Exam) -> Iterator[Fault]:
+    example = exam.example
+    if not example.devices:
+        raise Skip("the example is on the CPU")
+    if example.subject.traits.draw_dtypes:
+        raise Skip("each device draws other random numbers")
+    try:
+        on_cpu(example)
+    except Refused as refusal:
+        raise Skip(f"it does not run on the CPU ({refusal})") from refusal
+
+    def test(case: Case) -> Fault | None:
+        found = case.evaluate()
+        contrast = Contrast(Case.evaluate, on_cpu, outputs=True, nonfinite="either")
+        return exam.contrast(contrast, found.case, found=found)
+
+    small = exam.small
+    yield from exam.each([example], test)
+    edges = chain(values.constants_zeroed(small), values.value_variations(small), values.index_variations(small))
+    yield from exam.each(edges, test, cost=10)
+    resized = chain(sizes.empty_variations(small), sizes.size_variations(small))
+    yield from exam.each(resized, lambda ways: exam.resized(ways, test), cost=10)

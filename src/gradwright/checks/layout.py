@@ -1,0 +1,63 @@
+"""Do the same values give the same result in any memory layout?"""
+
+from collections.abc import Iterator, Sequence
+
+from gradwright.case.case import Case, Refused, Result
+from gradwright.exam import Exam
+from gradwright.fault import Fault
+from gradwright.oracle.contrast import Contrast
+from gradwright.variations import layouts, sizes
+from gradwright.variations.layouts import Arrangement
+
+# Their results follow the memory by definition, or are one choice among several right ones.
+_FOLLOW_MEMORY = frozenset(
+    ["as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "set_"]
+)
+
+
+def check(exam: Exam) -> Iterator[Fault]:
+    yield from layout_faults(exam, exam.small)
+    # Kernels choose their path by size, and `is_contiguous` misleads where a dimension is 1.
+    for size in sizes.free_sizes(exam.small)[: 5 if exam.small.size < 1_000_000 else 1]:
+        if (single := sizes.moved(exam.small, {size: 1})) is not None and exam.fits(single):
+            yield from layout_faults(exam, single, (*layouts.MAIN_KINDS, layouts.ODD_STRIDES))
+    if exam.small is not exam.example and exam.example.size < 30_000_000:
+        yield from layout_faults(exam, exam.example, layouts.MAIN_KINDS)
+
+
+def layout_faults(exam: Exam, case: Case, kinds: Sequence[str] | None = None, cost: int = 10) -> Iterator[Fault]:
+    results: list[Result] = []
+
+    def prepare() -> None:
+        try:
+            results.append(layouts.plain(case).evaluate())
+        except Refused:  # It needs the layout that it was given.
+            results.append(case.evaluate())
+
+    judged = exam.judged
+    fault = exam.attempt(prepare)
+    exam.judged = judged
+    if not results:
+        # At a size of ours, a backward that breaks in the plain layout is for `sizes` to report.
+        yield from [fault] if fault and case in (exam.small, exam.example) else []
+        return
+    (plain,) = results
+
+    def test(arrangement: Arrangement) -> Fault | None:
+        contrast = Contrast(
+            lambda point: arrangement.trial(point).evaluate(),
+            lambda point: arrangement.control(point).evaluate(),
+            outputs=True,
+        )
+        fault = exam.contrast(contrast, plain.case, plain if arrangement.keeps_values else None)
+        traits = case.subject.traits
+        if fault and (traits.is_random or traits.operators & _FOLLOW_MEMORY):
+            # Dropout's mask follows memory order too, so the variation is held to its own forward.
+            return exam.judge(arrangement.trial(plain.case)) if arrangement.keeps_values else None
+        return fault
+
+    given = tuple(
+        ((False, i), o.layout) for i, o in enumerate(case.operands) if o.layout is not plain.case.operands[i].layout
+    )
+    as_given = [Arrangement("", given)] if given else []  # type: ignore[arg-type]
+    yield from exam.each([*as_given, *layouts.arrangements(plain.case, kinds)], test, cost)

@@ -1,0 +1,1 @@
+"""`gradcheck` and `gradgradcheck` with PyTorch's signatures, on our oracle."""

@@ -1,0 +1,115 @@
+"""Put one case through the checks."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from gradwright.case.case import Broken, Case, Refused
+from gradwright.checks import CHECKS
+from gradwright.exam import Exam, Settings, Skip, is_not_offered
+from gradwright.fault import Fault
+from gradwright.merge import grouped
+from gradwright.report.model import CheckOutcome, Report
+
+COARSEST = 0.2  # a pass that would have missed a larger relative error than this means nothing
+_ORACLE_CHECKS = {"gradient", "sizes", "values", "indices", "second_order"}
+
+
+@dataclass
+class Examination:
+    exam: Exam
+    outcomes: list[CheckOutcome] = field(default_factory=list)
+    faults: list[tuple[str, Fault]] = field(default_factory=list)
+    resolution: float | None = None
+    undecided: str = ""
+
+    def report(self, subject: str, imports: tuple[str, ...] = ()) -> Report:
+        report = Report(subject, checks=self.outcomes, resolution=self.resolution, undecided=self.undecided)
+        report.seed, report.torch_version = self.exam.example.seed, str(torch.__version__)
+        if self.faults:
+            from gradwright.report.explain import to_finding
+
+            plain = vars(self.exam).get("small", self.exam.example).variation
+            report.findings = [to_finding(g.check, g.fault, g.also, imports) for g in grouped(self.faults, plain)]
+            report.undecided = ""
+        return report
+
+
+def examine(
+    case: Case, settings: Settings, names: Sequence[str], on_check: Callable[[str], None] = lambda name: None
+) -> Examination:
+    examination = Examination(Exam(case, settings))
+    exam = examination.exam
+    if reason := _first_order_is_not_offered(exam):
+        examination.outcomes = [CheckOutcome(name, "skipped", note="backward is not offered") for name in names]
+        examination.undecided = f"backward is not offered ({reason})."
+        return examination
+    for name in names:
+        on_check(name)
+        outcome, faults = _run(name, exam)
+        examination.outcomes.append(outcome)
+        examination.faults += [(name, fault) for fault in faults]
+    if not examination.faults:
+        _weigh(examination, names)
+    return examination
+
+
+def _first_order_is_not_offered(exam: Exam) -> str:
+    try:
+        _ = exam.result
+    except Broken as broken:
+        return str(broken) if is_not_offered(broken) else ""
+    return ""
+
+
+def _run(name: str, exam: Exam) -> tuple[CheckOutcome, list[Fault]]:
+    exam.judged, exam.refusal, exam.note = 0, "", ""
+    faults: list[Fault] = []
+    try:
+        for fault in CHECKS[name](exam):
+            faults.append(fault)
+    except Skip as skip:
+        exam.note = exam.refusal = str(skip)
+    except Refused as refusal:
+        exam.refusal = str(refusal)
+    except Broken as broken:
+        faults.append(Fault.of(broken))
+    if faults:
+        return CheckOutcome(name, "fail", max(exam.judged, len(faults))), faults
+    if exam.judged:
+        return CheckOutcome(name, "pass", exam.judged, exam.note), faults
+    reason = exam.note or (
+        f"no variation could be judged ({exam.refusal})" if exam.refusal else "it has nothing to vary"
+    )
+    return CheckOutcome(name, "skipped", note=reason), faults
+
+
+def _weigh(examination: Examination, names: Iterable[str]) -> None:
+    """Nothing was found. Say how much that means."""
+    exam = examination.exam
+    ran = {outcome.name for outcome in examination.outcomes if outcome.status == "pass"}
+    if not ran:
+        examination.undecided = "none of the chosen checks applies to this example."
+    elif ran & _ORACLE_CHECKS:
+        resolution = exam.judgement.resolution
+        if resolution <= COARSEST:
+            examination.resolution = resolution
+        else:
+            examination.undecided = _why_undecided(exam, resolution)
+
+
+def _why_undecided(exam: Exam, resolution: float) -> str:
+    result = exam.oracle.result
+    if not any(c and c.value.count_nonzero() for c in result.case.cotangents or ()):
+        return "no output has a finite element. Give an example inside the function's domain."
+    again = result.case.forward().outputs
+    if any(a.shape != b.shape or not torch.allclose(a, b, 1e-2, 0, True) for a, b in zip(again, result.outputs)):
+        return "forward gives another result each time, even with the generators seeded. Fix its randomness or state."
+    if not all(gradient.isfinite().all() for gradient in result.gradients.values()):
+        return "the gradient is not finite, and the function is not smooth there. Give an example where it is."
+    size = f"an error of {resolution:.0%} would pass" if math.isfinite(resolution) else "no step gives a slope"
+    if exam.oracle.twin(exam.example) is None:
+        return f"rounding drowns the differences ({size}). Let it take float64, return more than a sum, or pass reference=."
+    return f"the function is too rough near this example ({size}). Give another example, or pass reference=."

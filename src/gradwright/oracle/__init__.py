@@ -1,0 +1,1 @@
+"""The true derivative and its uncertainty."""

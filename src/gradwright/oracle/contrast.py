@@ -1,0 +1,110 @@
+"""Run one point in two ways that should agree, and confirm a disagreement before calling it a fault."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gradwright.case.case import Case, Refused, Result
+from gradwright.fault import Fault, Symptom
+from gradwright.oracle.compare import Gap, compare, relative_distance, rounding_unit
+from gradwright.oracle.noise import Key, entries, nudged, rounding_noise
+from gradwright.oracle.twin import Twin
+
+Way = Callable[[Case], Result]
+FindTwin = Callable[[Case], Twin | None]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    trial: Way
+    control: Way = Case.evaluate
+    recipe: str = "pair"
+    symptom: Symptom = "differs"
+    outputs: bool = False  # whether the outputs must agree too
+    nonfinite: str = "found"  # see `compare`
+    forward_error: bool = False  # whether backward may be as far off as forward is
+    slack: float = 1.0
+    factor: float = 1.0  # by which `control` has scaled its gradients
+
+    def judge(
+        self, point: Case, twin: FindTwin, expected: Result | None = None, found: Result | None = None
+    ) -> Fault | None:
+        """`point` has its grad_outputs. Results that are already known may be passed in."""
+        expected = expected or self.control(point)
+        found = found or self.trial(point)
+        shapes = [[tuple(output.shape) for output in result.outputs] for result in (found, expected)]
+        if self.outputs and shapes[0] != shapes[1]:
+            cause = f"The outputs have the shapes {shapes[0]}, and should have {shapes[1]}."
+            return Fault(self.symptom, found.case, cause=cause, recipe=self.recipe, control=expected.case)
+        gaps = self._gaps(found, expected, twin)
+        lasting = {key: gap.wrong for key, gap in gaps.items()}
+        broad = {key for key, gap in gaps.items() if gap.is_broad}
+        # Rounding flips a ReLU or a tie in one place at this point, and in another at the next. A fault stays put.
+        for attempt in range(3 if gaps else 0):
+            try:
+                near = nudged(point, attempt)
+                near_expected = self.control(near)
+                again = self._gaps(self.trial(near), near_expected, twin)
+            except Refused:
+                continue
+            broad &= {key for key, gap in again.items() if gap.is_broad}
+            lasting = {
+                key: wrong if key in broad else wrong & again[key].wrong
+                for key, wrong in lasting.items()
+                if key in again
+            }
+            lasting = {key: wrong for key, wrong in lasting.items() if key in broad or wrong.any()}
+            if not lasting:
+                break
+        if not lasting:
+            return None
+        key = next(iter(lasting))
+        return self._fault(key, gaps[key], found, expected, int(gaps[key].excess.where(lasting[key], 0).argmax()))
+
+    def _gaps(self, found: Result, expected: Result, twin: FindTwin) -> dict[Key, Gap]:
+        ours, theirs = entries(found, self.outputs), entries(expected, self.outputs)
+        unit = rounding_unit(found.case.epsilon) * self.slack
+        keys = [key for key in ours if key in theirs and ours[key].shape == theirs[key].shape]
+        keys = [key for key in keys if compare(ours[key], theirs[key], unit, None, self.nonfinite)]
+        if not keys:
+            return {}
+        if self.forward_error:
+            unit += min(relative_distance(found.outputs, expected.outputs), 1) * self.slack
+        noise = rounding_noise(expected.case, twin(expected.case))
+        gaps = {
+            key: compare(
+                ours[key],
+                theirs[key],
+                unit,
+                noise[key] * (self.slack * abs(self.factor)) if key in noise else None,
+                self.nonfinite,
+            )
+            for key in keys
+        }
+        return {key: gap for key, gap in gaps.items() if gap}
+
+    def _fault(self, key: Key, gap: Gap, found: Result, expected: Result, element: int) -> Fault:
+        kind, index = key
+        like = entries(found)[key]
+        a, b = gap.found[element].item(), gap.expected[element].item()
+        return Fault(
+            self.symptom,
+            found.case,
+            operand=index if kind == "gradient" else None,
+            output=index if kind == "output" else None,
+            like=like,
+            element=element,
+            found=a,
+            expected=b,
+            error=relative_error(a, b),
+            sampler=gap.sampler(like),
+            recipe=self.recipe,
+            control=expected.case,
+            factor=self.factor,
+        )
+
+
+def relative_error(found: float, expected: float) -> float:
+    if not math.isfinite(found - expected):
+        return math.inf
+    return abs(found - expected) / (abs(expected) or abs(found) or 1)

@@ -1,0 +1,83 @@
+"""Points at which PyTorch's own operators promise no derivative. A variation of ours that lands there proves nothing."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwright import _torch
+from gradwright.case.case import Case, Refused
+from gradwright.case.tensors import is_inexact
+
+_KINKS = frozenset(
+    [
+        "abs",
+        "sign",
+        "sgn",
+        "relu",
+        "leaky_relu",
+        "_prelu_kernel",
+        "elu",
+        "celu",
+        "threshold",
+        "hardtanh",
+        "hardshrink",
+        "softshrink",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+        "maximum",
+        "minimum",
+        "fmax",
+        "fmin",
+        "copysign",
+        "angle",
+    ]
+)
+_BRANCHES = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
+_NORMS = frozenset(["linalg_vector_norm", "norm", "dist", "_cdist_forward", "_pdist_forward", "std", "hypot"])
+_SCATTERS = frozenset(["scatter", "index_put", "index_copy", "put"])
+
+
+class _Spy(_torch.OperatorMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = _torch.operator_name(op).removesuffix("_")
+        tracked = torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
+        if tracked and name in _KINKS | _BRANCHES and isinstance(args[0], Tensor) and is_inexact(args[0]):
+            bounds = [a for a in args[1:] if isinstance(a, Tensor | int | float)]
+            with suppress(RuntimeError):  # Not every argument is a bound of the same shape.
+                if any((args[0] == bound).any() for bound in (0, *bounds)):
+                    self.seen.add("kink" if name in _KINKS else "branch")
+        if tracked and name in _SCATTERS and _writes_twice(name, _torch.named_arguments(op, args, kwargs)):
+            self.seen.add("race")
+        result = op(*args, **kwargs)
+        if tracked and name in _NORMS and (result == 0).any():
+            self.seen.add("kink")
+        return result
+
+
+def _writes_twice(name: str, arguments: dict[str, Any]) -> bool:
+    if arguments.get("accumulate") or "value" in arguments:
+        return False
+    counts = torch.zeros_like(arguments["self"], dtype=torch.float32)
+    one = counts.new_ones(())
+    if name == "index_put":
+        torch.ops.aten.index_put_(counts, arguments["indices"], one, True)
+        return bool((counts > 1).any())
+    index = arguments["index"]
+    if name == "scatter":
+        return bool((counts.scatter_add_(arguments["dim"], index, one.expand(index.shape)) > 1).any())
+    return index.unique().numel() < index.numel()
+
+
+def excuses(case: Case) -> set[str]:
+    """Which of these forward meets: a "kink" exactly, the edge of a "branch", a "race" to write one element."""
+    spy = _Spy()
+    with suppress(Refused):
+        case.but(wide="").forward(mode=spy)
+    return spy.seen

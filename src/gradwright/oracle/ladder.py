@@ -1,0 +1,75 @@
+"""Differences at several step sizes, until one of them settles the question."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradwright.case.case import Refused
+from gradwright.oracle.differences import Direction, Point, Step, Trial
+
+# In the order of how often each is the best. Small steps slip between kinks; large ones get past hidden casts.
+_FLOAT64 = (Step(1e-7), Step(1e-5), Step(1e-9), Step(1e-3), Step(1e-7, "element"), Step(1e-5, "one"), Step(3e-2))
+_FLOAT32 = (Step(3e-3), Step(3e-4), Step(3e-2), Step(2e-5), Step(3e-3, "element"), Step(3e-3, "one"))
+_HALF = (Step(1 / 16), Step(1 / 64), Step(1 / 4), Step(1 / 16, "element"))
+_STAIRCASES = frozenset(("round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "trunc_"))
+
+
+def steps_for(point: Point, first: Step | None = None) -> Sequence[Step]:
+    steps: Sequence[Step] = _HALF
+    if point.epsilon <= torch.finfo(torch.float64).eps:
+        steps = _FLOAT64
+        if point.case.subject.traits.operators & _STAIRCASES:  # Flat is then the truth, and no artefact of rounding.
+            steps = [step for step in steps if step.size <= 1e-3]
+    elif point.epsilon <= torch.finfo(torch.float32).eps:
+        steps = _FLOAT32
+    return sorted(steps, key=lambda step: step != first)
+
+
+@dataclass(frozen=True)
+class Climb:
+    best: Trial | None  # the sharpest trial that agrees
+    suspect: Trial | None  # the clearest one that does not, unless a sharp enough trial agrees
+    sharpness: float  # the relative mismatch that `best` would have shown
+
+
+def sharpness(trial: Trial, point: Point) -> float:
+    if trial.kept < 0.5:
+        return math.inf
+    size = max(trial.size, abs(trial.claimed))
+    if size <= 4 * point.epsilon * point.output_size:
+        # A gradient of zero has no size of its own, so it is measured against the function.
+        return trial.threshold / point.output_size if point.output_size else 0.0
+    return trial.threshold / size
+
+
+def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: float, decisive: bool = False) -> Climb:
+    """Stops at the first step that agrees with a sharpness of `enough` or, if `decisive`, at two that disagree alike."""
+    agreeing: list[Trial] = []
+    suspects: list[Trial] = []
+    for step in steps:
+        try:
+            trial = point.probe(direction, step)
+        except Refused:
+            continue
+        (agreeing if trial.agrees else suspects).append(trial)
+        if decisive and len(suspects) == 2 and all(suspect.is_clean and suspect.measured for suspect in suspects):
+            first, second = (suspect.measured / suspect.scale for suspect in suspects)
+            if abs(first - second) < 0.01 * suspects[0].mismatch / suspects[0].scale:
+                break
+        if trial.agrees and not suspects and sharpness(trial, point) <= enough:
+            # A flat difference may be a step too small for a hidden cast, so it takes a larger one as well.
+            if trial.size or step.size >= 1e-3:
+                break
+    suspects = [suspect for suspect in suspects if not any(_acquits(trial, suspect) for trial in agreeing)]
+    best = min(agreeing, key=lambda trial: sharpness(trial, point), default=None)
+    suspect = max(suspects, key=lambda trial: (trial.measured != 0, trial.strength), default=None)
+    return Climb(best, suspect, sharpness(best, point) if best else math.inf)
+
+
+def _acquits(trial: Trial, suspect: Trial) -> bool:
+    """Whether a trial that agrees would have seen the suspect's mismatch, had it been real."""
+    if not trial.size or not suspect.size or trial.kept < suspect.kept / 2:
+        return False
+    return trial.threshold / trial.size < 0.5 * suspect.mismatch / suspect.size

@@ -1,0 +1,1 @@
+"""Other cases made from a case. They judge nothing."""

@@ -1,0 +1,46 @@
+"""What a function may assume of an input, such as rows that sum to one. A variation keeps it true."""
+
+import torch
+from torch import Tensor
+
+from gradwright.case.case import Case
+
+
+def like_original(values: Tensor, original: Tensor) -> Tensor:
+    """`values` with the structure that `original` has, as far as its shape allows."""
+    if not original.is_floating_point() or original.ndim == 0 or original.numel() < 2 or not values.numel():
+        return values
+    close = 4 * max(torch.finfo(original.dtype).eps, 1e-6)
+    sample = original if original.numel() <= 1 << 16 or original.ndim < 3 else original[:1]
+    if original.ndim >= 2 and original.shape[-1] == original.shape[-2] > 2 and values.shape[-1] == values.shape[-2]:
+        is_constant = bool((sample == sample.reshape(-1)[0]).all())
+        if not is_constant and torch.equal(sample, sample.mT):
+            values = (values + values.mT) / 2
+        if not is_constant and torch.equal(sample, sample.tril()):
+            values = values.tril()
+        if not is_constant and torch.equal(sample, sample.triu()):
+            values = values.triu()
+    for dim in dict.fromkeys((original.ndim - 1, min(1, original.ndim - 1))):
+        if original.shape[dim] > 1:
+            first = original.movedim(dim, -1)[(0,) * (original.ndim - 1)].cpu().double()
+            if abs(first.sum().item() - 1) < close and first.min() >= 0 and _all_one(sample.sum(dim), close):
+                weights = values.abs() + (values.abs().sum(dim, keepdim=True) == 0)
+                return weights / weights.sum(dim, keepdim=True)
+            if abs(first.norm().item() - 1) < close and _all_one(sample.norm(dim=dim), close):
+                weights = values + (values.abs().sum(dim, keepdim=True) == 0)
+                return weights / weights.norm(dim=dim, keepdim=True)
+    return values
+
+
+def _all_one(values: Tensor, close: float) -> bool:
+    return bool(((values - 1).abs() < 2 * close).all())
+
+
+def are_offsets(values: Tensor, case: Case) -> bool:
+    """Boundaries from 0 to a length, or the lengths between them. A kernel relies on their covering the input."""
+    if values.ndim != 1 or values.dtype not in (torch.int32, torch.int64) or not 0 < len(values) <= 1 << 16:
+        return False
+    sizes = {size for operand in case.operands for size in operand.value.shape}
+    listed = values.tolist()
+    is_rising = listed[0] == 0 and listed == sorted(listed) and listed[-1] in sizes - {len(listed) - 1}
+    return is_rising or (min(listed) > 0 and sum(listed) in sizes)
