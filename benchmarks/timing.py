@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 
@@ -30,6 +31,11 @@ def side_by_side(jobs: Mapping[str, Job], rounds: int = 7, turn_seconds: float =
         for name, job in jobs.items():
             samples[name].append(seconds_per_call(job, calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_memory() -> int:
+    """This process's peak resident bytes, on Linux. `getrusage` would count those of the process that started it."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def markdown_row(cells: Iterable[object]) -> str:

@@ -83,6 +83,7 @@ class Exam:
             raise Refused("no output takes a gradient")
         if self.settings.reference is not None:
             return self.against_reference(result)
+        _ = self.judgement  # The example shows which steps can be trusted.
         return self.nonfinite(result) or self.oracle.judge(result).fault
 
     def nonfinite(self, result: Result) -> Fault | None:

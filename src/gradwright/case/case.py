@@ -12,6 +12,7 @@ from gradwright import _torch
 from gradwright.case import conventions
 from gradwright.case.draws import Draws, seed_generators
 from gradwright.case.operand import Operand, Record
+from gradwright.case.runaway import LoopGuard, Runaway
 from gradwright.case.subject import Subject
 from gradwright.case.tensors import all_finite, dense, epsilon, is_inexact, wide_dtype
 from gradwright.case.watch import current_watcher
@@ -110,7 +111,7 @@ class Case(Record):
             self.subject.state.reset()
             seed_generators(self.seed, self.devices, self.subject.traits.draws_on_host)
             leaves, tensors = self._tensors(shifts or {})
-            with mode or self.widening():
+            with self.loop_guard(), mode or self.widening():
                 return Run(self, leaves, tensors, self._outputs(leaves, tensors, call or self.subject.call))
         except Exception as error:
             raise Refused(describe(error)) from error
@@ -149,6 +150,10 @@ class Case(Record):
 
     def widening(self) -> Mode:
         return Widening(self.subject.traits.draw_dtypes) if self.wide == "throughout" else nullcontext()
+
+    def loop_guard(self) -> Mode:
+        reads = self.subject.traits.reads
+        return LoopGuard(reads) if reads > 2 and self.variation else nullcontext()
 
     def announce(self, phase: str) -> None:
         if (watcher := current_watcher()) is not None:
@@ -210,8 +215,10 @@ class Run:
         outputs, inputs = [self.outputs[i] for i in grad_outputs], [self.leaves[i] for i in variables]
         case.announce("backward")
         try:
-            with mode or case.widening():
+            with case.loop_guard(), mode or case.widening():
                 found = pull_back(outputs, list(grad_outputs.values()), inputs, retain_graph=retain_graph)
+        except Runaway as error:
+            raise Refused(str(error)) from error
         except Exception as error:
             raise Broken(case, "raises", describe(error)) from error
         gradients = {
@@ -232,7 +239,7 @@ def pull_back(
     try:
         return _torch.grad(live, inputs, grads, **options)
     except RuntimeError as error:
-        if "use_reentrant=True" not in str(error):
+        if "use_reentrant=True" not in str(error) or options.get("create_graph"):
             raise
     # A reentrant checkpoint allows only `backward()`, which writes to `.grad`.
     with ExitStack() as restore:

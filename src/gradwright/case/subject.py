@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwright import _torch
+from gradwright.case.draws import random_state_kept
 from gradwright.case.operand import Operand, Record, Role
 from gradwright.case.state import OutsideState
 from gradwright.case.tensors import tensors_in
@@ -33,6 +34,8 @@ class Traits:
     draw_dtypes: list[torch.dtype | None] = field(default_factory=list)  # of each random operator, in order
     draws_on_host: bool = True
     epsilon: float = 0.0  # of the narrowest dtype computed in
+    reads: int = 0  # of a tensor's value by Python
+    hidden_epsilon: float = 0.0  # of a cast that shows only in the differences
     largest_index: int = -1  # in the integer tensors that the function holds itself
 
     @property
@@ -128,7 +131,8 @@ def materialised(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
         return function
     function = copy.deepcopy(function)
     args, kwargs = _torch.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, (args, kwargs))
-    function(*args, **kwargs)
+    with random_state_kept(set()):
+        function(*args, **kwargs)
     return function
 
 

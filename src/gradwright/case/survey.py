@@ -11,6 +11,7 @@ from gradwright import _torch
 from gradwright.case.case import Case
 from gradwright.case.draws import host_random_state, random_state_kept
 from gradwright.case.operand import Operand
+from gradwright.case.runaway import READS
 from gradwright.case.subject import Subject, flatten, materialised
 from gradwright.case.tensors import epsilon, is_inexact, same_values, tensors_in
 from gradwright.case.widening import is_random
@@ -29,9 +30,7 @@ def surveyed(
 ) -> Iterator[Case]:
     """The example as a case. On leaving, the user's state is as it was. Raises `Refused` if forward does not run."""
     with torch.inference_mode(False), torch.enable_grad():
-        with random_state_kept(set()):
-            function = materialised(function, args, kwargs)
-        subject, operands, originals = flatten(function, args, kwargs)
+        subject, operands, originals = flatten(materialised(function, args, kwargs), args, kwargs)
         case = Case(subject, tuple(operands), seed % 2**32)
         if device is not None:
             case = case.mapped(lambda value: value.to(device))
@@ -53,6 +52,7 @@ class _Surveyor(_torch.OperatorMode):
     def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = _torch.operator_name(op)
         self.traits.operators.add(name)
+        self.traits.reads += name in READS
         self.traits.has_custom_operator |= op.namespace not in ("aten", "prim", "profiler")
         for tensor in tensors_in((args, kwargs)):
             if _torch.storage_identity(tensor) not in self.own_storages and id(tensor) not in self._views:

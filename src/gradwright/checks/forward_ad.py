@@ -65,6 +65,7 @@ class _Duel:
 
     def __init__(self, claim: Result) -> None:
         self.claim, self.case = claim, claim.case.varied("in forward mode")
+        self._point = Point(claim)
 
     def strength(self, direction: Direction) -> float:
         forward, backward, allowed = self.sides(direction)
@@ -76,7 +77,9 @@ class _Duel:
         ahead = torch.cat([reals(c.value) * reals(found[i]) for i, c in enumerate(cotangents) if c is not None])
         back = torch.cat([reals(self.claim.gradients[i]).where(row != 0, 0) * row for i, row in direction.items()])
         unit = rounding_unit(0 if self.case.wide else self.case.epsilon)
-        return ahead.sum().item(), back.sum().item(), 2 * ROUNDINGS * unit * (norm(ahead) + norm(back))
+        # Where the derivative is truly zero, both sides are rounding errors of terms as large as the outputs.
+        floor = self._point.epsilon * self._point.output_size
+        return ahead.sum().item(), back.sum().item(), 2 * ROUNDINGS * (unit * (norm(ahead) + norm(back)) + floor)
 
 
 def tangents(case: Case, direction: Direction) -> list[Tensor]:

@@ -49,7 +49,11 @@ def _reads_each_element(exam: Exam, result: Result) -> Fault | None:
     uniform_case = case.varied("a uniform grad_output").but(cotangents=uniform)
     # A normalisation has no gradient along a uniform grad_output, right or wrong, so that would show nothing.
     gradient = uniform_case.evaluate().gradients.get(fault.operand)  # type: ignore[arg-type]
-    if gradient is None or fault.like is None or gradient.norm() < 1e-2 * fault.like.norm() or exam.judge(uniform_case):
+    if gradient is None or fault.like is None or gradient.norm() < 1e-2 * fault.like.norm():
+        return None
+    if exam.judge(uniform_case) or (
+        not exam.settings.reference and exam.oracle.judge(uniform_case.evaluate(), True).fault
+    ):
         return None
     cause = "Backward is right only when all of grad_output is equal, so it reads the wrong elements of it."
     return fault.but(cause=cause)

@@ -23,7 +23,7 @@ def check(exam: Exam) -> Iterator[Fault]:
         # Rounding errors of one sign pile up, where those of random signs cancel.
         case = oracle.result.case.varied("a grad_output of ones")
         ones = tuple(c and c.but(value=(c.value != 0).to(c.value.dtype)) for c in case.cotangents or ())
-        if fault := exam.attempt(lambda: oracle.imprecision(case.but(cotangents=ones).evaluate())):
+        if fault := exam.attempt(lambda: oracle.imprecision(case.but(cotangents=ones).evaluate(), terms=oracle.result)):
             yield fault
 
     def in_dtype(dtype: torch.dtype) -> Fault | None:

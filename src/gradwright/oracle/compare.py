@@ -43,7 +43,7 @@ class Gap:
 
 
 def compare(
-    found: Tensor, expected: Tensor, unit: float, noise: Tensor | None = None, nonfinite: str = "found"
+    found: Tensor, expected: Tensor, unit: float, noise: Tensor | float = 0.0, nonfinite: str = "found"
 ) -> Gap | None:
     """How `found` departs from `expected` by more than `unit` and each element's `noise` explain, if it does.
 
@@ -78,7 +78,7 @@ def compare(
         size = norm(allowance) / unit
     else:
         allowance = b.abs().mul_(unit)
-    if noise is not None and noise.shape == allowance.shape:
+    if isinstance(noise, float) or noise.shape == allowance.shape:
         allowance += noise
     whole = norm(allowance) + underflow * math.sqrt(len(b))
     distance = norm(error)

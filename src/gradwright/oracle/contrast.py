@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradwright.case.case import Case, Refused, Result
+from gradwright.case.tensors import magnitude
 from gradwright.fault import Fault, Symptom
 from gradwright.oracle.compare import Gap, compare, relative_distance, rounding_unit
 from gradwright.oracle.noise import Key, entries, nudged, rounding_noise
@@ -24,6 +25,7 @@ class Contrast:
     nonfinite: str = "found"  # see `compare`
     forward_error: bool = False  # whether backward may be as far off as forward is
     slack: float = 1.0
+    terms: Result | None = None  # gradients as large as the terms are, where those cancel in the ones compared
     factor: float = 1.0  # by which `control` has scaled its gradients
 
     def judge(
@@ -65,22 +67,23 @@ class Contrast:
         ours, theirs = entries(found, self.outputs), entries(expected, self.outputs)
         unit = rounding_unit(found.case.epsilon) * self.slack
         keys = [key for key in ours if key in theirs and ours[key].shape == theirs[key].shape]
-        keys = [key for key in keys if compare(ours[key], theirs[key], unit, None, self.nonfinite)]
+
+        def floor(key: Key) -> float:
+            return unit * magnitude(self.terms.gradients[key[1]]) if self.terms else 0.0
+
+        def suspects(keys: list[Key]) -> list[Key]:
+            return [key for key in keys if compare(ours[key], theirs[key], unit, floor(key), self.nonfinite)]
+
+        # Each further allowance costs more to measure, and is measured only if it is needed.
+        if (keys := suspects(keys)) and self.forward_error:
+            unit += min(relative_distance(found.outputs, expected.outputs), 1) * self.slack
+            keys = suspects(keys)
         if not keys:
             return {}
-        if self.forward_error:
-            unit += min(relative_distance(found.outputs, expected.outputs), 1) * self.slack
         noise = rounding_noise(expected.case, twin(expected.case))
-        gaps = {
-            key: compare(
-                ours[key],
-                theirs[key],
-                unit,
-                noise[key] * (self.slack * abs(self.factor)) if key in noise else None,
-                self.nonfinite,
-            )
-            for key in keys
-        }
+        scale = self.slack * abs(self.factor)
+        allowed = {key: floor(key) + (noise[key] * scale if key in noise else 0.0) for key in keys}
+        gaps = {key: compare(ours[key], theirs[key], unit, allowed[key], self.nonfinite) for key in keys}
         return {key: gap for key, gap in gaps.items() if gap}
 
     def _fault(self, key: Key, gap: Gap, found: Result, expected: Result, element: int) -> Fault:

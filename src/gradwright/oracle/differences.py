@@ -70,7 +70,8 @@ class Point:
         self._weights = _joined(list(self._cotangents.values()))
         self._scales: dict[int, float] = {}
         self.is_wide = bool(self.case.wide)
-        self.epsilon = epsilon(torch.float64) if self.is_wide else self.case.epsilon
+        visible = epsilon(torch.float64) if self.is_wide else self.case.epsilon
+        self.epsilon = max(visible, self.case.subject.traits.hidden_epsilon)
 
     @cached_property
     def output_size(self) -> float:
@@ -95,7 +96,9 @@ class Point:
         moves = {index: self.move(index, row, step) for index, row in direction.items()}
         scale = next(iter(moves.values()))[1]
         ahead, behind = self._outputs(moves, h), self._outputs(moves, -h)
-        if self.is_wide:  # Where the plain central difference agrees, nothing needs explaining.
+        if self.epsilon == epsilon(
+            torch.float64
+        ):  # Where the plain central difference agrees, nothing needs explaining.
             claimed, shares = _claimed(self.claim, moves)
             size = math.hypot(*shares.values())
             measured = sum(torch.dot(u, a - b).item() for u, a, b in _blocks(self._weights, ahead, behind)) / (2 * h)
@@ -158,7 +161,7 @@ class Point:
             return self.epsilon
         head = outputs[:64]
         hidden = torch.equal(head.float().double(), head) and not torch.equal(head.bfloat16().double(), head)
-        return epsilon(torch.float32) if hidden else self.epsilon
+        return max(self.epsilon, epsilon(torch.float32) if hidden else 0)
 
     def _slopes(self, moves: Moves, h: float, ahead: Tensor, behind: Tensor) -> tuple[Tensor, ...]:
         """For each output: its slope, the doubt in that, the truncation taken out, rounding, and whether it is smooth.

@@ -60,7 +60,9 @@ class Oracle:
             judgement = Judgement(fault)
         return judgement
 
-    def imprecision(self, narrow: Result, wide: Result | None = None, slack: float = 1) -> Fault | None:
+    def imprecision(
+        self, narrow: Result, wide: Result | None = None, slack: float = 1, terms: Result | None = None
+    ) -> Fault | None:
         twin = self.twin(narrow.case)
         wide = wide or self._widened(narrow)
         if twin is None or wide is None:
@@ -72,6 +74,7 @@ class Oracle:
             nonfinite="neither",
             forward_error=True,
             slack=slack,
+            terms=terms,
         )
         return contrast.judge(narrow.case, self.twin, wide, narrow)
 

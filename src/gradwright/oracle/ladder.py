@@ -13,6 +13,7 @@ from gradwright.oracle.differences import Direction, Point, Step, Trial
 _FLOAT64 = (Step(1e-7), Step(1e-5), Step(1e-9), Step(1e-3), Step(1e-7, "element"), Step(1e-5, "one"), Step(3e-2))
 _FLOAT32 = (Step(3e-3), Step(3e-4), Step(3e-2), Step(2e-5), Step(3e-3, "element"), Step(3e-3, "one"))
 _HALF = (Step(1 / 16), Step(1 / 64), Step(1 / 4), Step(1 / 16, "element"))
+_TRULY_FLAT = 1e-5  # float32 would show a slope at this step, so what is still flat here is a staircase
 _STAIRCASES = frozenset(("round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "trunc_"))
 
 
@@ -44,8 +45,8 @@ def sharpness(trial: Trial, point: Point) -> float:
     return trial.threshold / size
 
 
-def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: float, decisive: bool = False) -> Climb:
-    """Stops at the first step that agrees with a sharpness of `enough` or, if `decisive`, at two that disagree alike."""
+def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: float) -> Climb:
+    """Stops at the first step that agrees with a sharpness of `enough`."""
     agreeing: list[Trial] = []
     suspects: list[Trial] = []
     for step in steps:
@@ -54,22 +55,25 @@ def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: flo
         except Refused:
             continue
         (agreeing if trial.agrees else suspects).append(trial)
-        if decisive and len(suspects) == 2 and all(suspect.is_clean and suspect.measured for suspect in suspects):
-            first, second = (suspect.measured / suspect.scale for suspect in suspects)
-            if abs(first - second) < 0.01 * suspects[0].mismatch / suspects[0].scale:
-                break
         if trial.agrees and not suspects and sharpness(trial, point) <= enough:
             # A flat difference may be a step too small for a hidden cast, so it takes a larger one as well.
-            if trial.size or step.size >= 1e-3:
+            if trial.size or step.size >= _TRULY_FLAT:
                 break
-    suspects = [suspect for suspect in suspects if not any(_acquits(trial, suspect) for trial in agreeing)]
+    acquitted = [suspect for suspect in suspects if any(_acquits(trial, suspect) for trial in agreeing)]
+    suspects = [suspect for suspect in suspects if suspect not in acquitted]
     best = min(agreeing, key=lambda trial: sharpness(trial, point), default=None)
     suspect = max(suspects, key=lambda trial: (trial.measured != 0, trial.strength), default=None)
+    # Only a cast to a half type makes a step this large mislead, and a far larger one tell the truth.
+    is_example = not point.case.variation and not point.case.levels
+    if best and best.size and is_example and any(1e-5 <= t.step.size < best.step.size / 50 for t in acquitted):
+        point.case.subject.traits.hidden_epsilon = torch.finfo(torch.float16).eps
     return Climb(best, suspect, sharpness(best, point) if best else math.inf)
 
 
 def _acquits(trial: Trial, suspect: Trial) -> bool:
     """Whether a trial that agrees would have seen the suspect's mismatch, had it been real."""
-    if not trial.size or not suspect.size or trial.kept < suspect.kept / 2:
+    if not suspect.size or trial.kept < suspect.kept / 2:
         return False
+    if not trial.size:
+        return not suspect.claimed and _TRULY_FLAT <= trial.step.size < suspect.step.size
     return trial.threshold / trial.size < 0.5 * suspect.mismatch / suspect.size

@@ -59,7 +59,7 @@ def investigate(point: Point, direction: Direction, suspect: Trial) -> Fault | N
     if single:
         row = direction[index] = (row != 0).float()
     steps = steps_for(point, suspect.step)
-    trial = climb(point, direction, steps, 0, decisive=True).suspect
+    trial = climb(point, direction, steps, 0).suspect
     if trial is None or trial.strength < 1.5:
         return None
 
@@ -93,7 +93,7 @@ def holds_nearby(point: Point, fault: Fault) -> bool:
             near = Point(nudged(point.case, attempt, 1e-3 if point.is_wide else None).evaluate())
         except Refused:
             return False
-        if climb(near, {fault.operand: row}, steps_for(near), 1e-3, decisive=True).suspect is None:
+        if climb(near, {fault.operand: row}, steps_for(near), 1e-3).suspect is None:
             return False
     return True
 

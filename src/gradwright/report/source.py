@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradwright import _torch
 
-_LITERAL_ELEMENTS = 600
+_LITERAL_ELEMENTS = 300
 _NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft", "torch.Tensor")
 
 

@@ -70,10 +70,10 @@ class Arrangement:
             assert operand is not None
             values = operand.value
             if 0 in layout.strides:
-                values = values[tuple(slice(None) if stride else slice(1) for stride in layout.strides)]
-            sides[is_cotangent][index] = operand.but(
-                value=values.expand(operand.value.shape), layout=layout if laid_out else None
-            )
+                values = values[tuple(slice(None) if stride else slice(1) for stride in layout.strides)].expand_as(
+                    values
+                )
+            sides[is_cotangent][index] = operand.but(value=values, layout=layout if laid_out else None)
         return case.but(operands=tuple(sides[0]), cotangents=tuple(sides[1]))
 
 

@@ -1,0 +1,31 @@
+"""The `sim` device can be registered only once and never removed, so each of these has a process of its own."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not torch.__version__.startswith("2.13."),
+    reason="the sim device needs PyTorch 2.13 on Linux",
+)
+
+
+def test_a_right_device_passes_and_a_wrong_one_fails(command, python, tmp_path):
+    example = ["check", "torch.nn.functional:nll_loss", "6x4", "6:int64:0..4", "4:nograd:0..1", "--device", "sim"]
+    assert command(*example, "--import", "zoo.sim_device").returncode == 0
+    assert command(*example, "--import", "zoo.sim_history", "--json", "report.json").returncode == 1
+    findings = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert {finding["check"] for finding in findings} == {"grad_output", "device"}
+    assert all("the fault is there" in python("-c", finding["repro"]).stderr for finding in findings)
+
+
+def test_isolation_brings_the_backend_along(python):
+    script = """
+import torch, gradwright, zoo.sim_history
+x = torch.randn(4, 3, requires_grad=True)
+report = gradwright.check(lambda x: torch.nn.functional.smooth_l1_loss(x, x.detach() * 0), (x,), device="sim", isolate=True, only=["empty"], raise_exception=False)
+print([finding.symptom for finding in report.findings])
+"""
+    assert python("-c", script).stdout == "['crash']\n"
