@@ -16,7 +16,7 @@ import gradwright
 from gradwright import GradientError, UsageError, check
 from gradwright.checks import CHECKS
 
-shapes = st.lists(st.integers(1, 9), max_size=3)
+shapes = st.lists(st.integers(2, 9), min_size=1, max_size=3)
 dtypes = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64])
 
 

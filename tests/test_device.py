@@ -29,3 +29,15 @@ report = gradwright.check(lambda x: torch.nn.functional.smooth_l1_loss(x, x.deta
 print([finding.symptom for finding in report.findings])
 """
     assert python("-c", script).stdout == "['crash']\n"
+
+
+def test_the_portable_operators_pass_on_it_to_the_third_order(python):
+    script = """
+import functools, torch, gradwright, zoo.sim_device
+from operators import CALLS
+for name in ("nll, spatial", "entropy, smoothed", "smooth l1", "batch", "group", "instance", "bilinear", "pairs"):
+    fn, args = CALLS[name]()
+    print("device" in gradwright.check(functools.partial(fn, gradwright.nn.functional), args, device="sim", order=3).ran)
+"""
+    done = python("-c", script)
+    assert done.stdout == "True\n" * 8, done.stderr[-3000:]

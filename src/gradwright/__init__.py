@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradwright import nn
     from gradwright.api import check
     from gradwright.dropin.api import gradcheck, gradgradcheck
     from gradwright.errors import GradientError, UsageError
     from gradwright.report.model import Finding, Report
 
-__all__ = ["Finding", "GradientError", "Report", "UsageError", "check", "gradcheck", "gradgradcheck"]
+__all__ = ["Finding", "GradientError", "Report", "UsageError", "check", "gradcheck", "gradgradcheck", "nn"]
 
 # Each name loads on first use, so that importing the package, or asking the command for help, is instant.
 _HOMES = {
@@ -24,6 +25,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module(f"{__name__}.nn")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -4,8 +4,10 @@ The child names each step before it runs. If it dies or stalls there, a new chil
 not to run that step, but to report it. Work is seeded, so the new child takes the same path.
 """
 
+import io
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -70,7 +73,7 @@ class Worker:
         """`work` takes a function through which it sends news, such as the check that it has reached."""
         self.start()
         try:
-            payload = cloudpickle.dumps(work)
+            payload = _pickled(work)
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
             raise UsageError(
                 f"The example cannot be sent to a child process ({describe(error)}). Build that part inside the function, or do not isolate."
@@ -118,6 +121,20 @@ class Worker:
             status = self._process.wait()
             how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             raise _Ended(step, how) from None
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # `once_differentiable` refers to a module of PyTorch's that cannot be imported, only reached from `torch`.
+        if isinstance(obj, ModuleType) and obj.__name__.startswith("torch._C."):
+            return pkgutil.resolve_name, (obj.__name__.replace(".", ":", 1),)
+        return super().reducer_override(obj)
+
+
+def _pickled(work: object) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(work)
+    return buffer.getvalue()
 
 
 class _Ended(Exception):

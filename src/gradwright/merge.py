@@ -60,13 +60,13 @@ def _rank(check: str, fault: Fault) -> tuple[bool, int]:
 
 def _explains(group: Group, check: str, fault: Fault, plain: tuple[str, ...]) -> bool:
     owner = group.fault
+    if owner.victim is not None and owner.victim.role != "grad_output":  # What was saved is spoilt too.
+        return check in ("reentrant", "mutation", "layout")
     if fault.symptom in ("raises", "crash", "hang"):
         is_alike = re.sub(r"\d+|\[.*?\]", "", owner.message) == re.sub(r"\d+|\[.*?\]", "", fault.message)
         if owner.symptom == fault.symptom and (is_alike or check == group.check):
             return True
         return check == group.check == "sizes"
-    if owner.victim is not None and owner.victim.role != "grad_output":  # What was saved is spoilt too.
-        return check in ("reentrant", "mutation", "layout")
     if check == group.check:
         return owner.symptom not in ("raises", "crash", "hang") or check == "sizes"
     if check in ("device", "compile", "mutation") or owner.symptom in ("raises", "crash", "hang", "overwrites"):

@@ -72,6 +72,7 @@ class Sparse:
     shape: torch.Size
     layout: torch.layout
     blocksize: tuple[int, ...] | None
+    given: "Sparse | None" = None  # the user's pattern, where this one was filled in
 
     @staticmethod
     def split(tensor: Tensor) -> tuple["Sparse", Tensor]:
@@ -88,7 +89,7 @@ class Sparse:
     def filled(self) -> "Sparse":
         """The pattern that stores every element."""
         indices = torch.ones(self.shape[: len(self.indices)], dtype=torch.bool).nonzero().T
-        return Sparse(indices, self.shape, self.layout, self.blocksize)
+        return Sparse(indices, self.shape, self.layout, self.blocksize, self)
 
     def stored(self, tensor: Tensor) -> Tensor:
         return dense(tensor)[tuple(self.indices.to(tensor.device))]

@@ -59,7 +59,11 @@ class Operand(Record):
             values.add_(shift[0], alpha=shift[1])
         if self.layout is None or (shift is not None and self.overlaps):
             return values
-        return self.layout.place(values)
+        tensor = self.layout.place(values)
+        # Differences reach every element, and backward sees the pattern that it was given.
+        if shift is None and isinstance(self.layout, Sparse) and (given := self.layout.given):
+            return given.place(given.stored(tensor))
+        return tensor
 
     def elements(self, tensor: Tensor) -> Tensor:
         """The part of a tensor like this one, such as its gradient, that lines up with `value`."""

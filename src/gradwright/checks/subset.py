@@ -18,8 +18,7 @@ def check(exam: Exam) -> Iterator[Fault]:
     expected = exam.small_result
     case = expected.case
     inputs = [index for index in case.variables if index not in case.subject.pinned]
-    outputs = [index for index, cotangent in enumerate(case.cotangents or ()) if cotangent is not None]
-    if len(inputs) < 2 and len(outputs) < 2:
+    if len(inputs) < 2 and sum(cotangent is not None for cotangent in case.cotangents or ()) < 2:
         raise Skip("it has one input that takes a gradient, and one output")
 
     def without_inputs(frozen: frozenset[int]) -> Fault | None:
@@ -33,6 +32,14 @@ def check(exam: Exam) -> Iterator[Fault]:
             return point.varied(label, replaced).but(cotangents=point.cotangents).evaluate()
 
         return exam.contrast(Contrast(trial), case, expected)
+
+    yield from (fault.but(cause=_NEEDS) for fault in exam.each(_left_out(inputs), without_inputs, cost=10))
+    yield from unused_output_faults(exam)
+
+
+def unused_output_faults(exam: Exam) -> Iterator[Fault]:
+    case = exam.small_result.case
+    outputs = [index for index, cotangent in enumerate(case.cotangents or ()) if cotangent is not None]
 
     def without_outputs(unused: frozenset[int]) -> Fault | None:
         label = f"{'outputs' if len(unused) > 1 else 'output'} {', '.join(map(str, sorted(unused)))} unused"
@@ -48,7 +55,6 @@ def check(exam: Exam) -> Iterator[Fault]:
 
         return exam.contrast(Contrast(trial, control), case)
 
-    yield from (fault.but(cause=_NEEDS) for fault in exam.each(_left_out(inputs), without_inputs, cost=10))
     yield from (fault.but(cause=_UNUSED) for fault in exam.each(_left_out(outputs), without_outputs, cost=10))
 
 

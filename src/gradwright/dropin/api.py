@@ -15,7 +15,7 @@ from gradwright.case.operand import Operand
 from gradwright.case.subject import name_of
 from gradwright.case.survey import surveyed
 from gradwright.case.tensors import all_finite, is_inexact, tensors_in
-from gradwright.checks import reentrant
+from gradwright.checks import reentrant, subset
 from gradwright.checks.forward_ad import jvp_fault
 from gradwright.dropin import modes
 from gradwright.engine import COARSEST, Examination
@@ -187,6 +187,7 @@ def _faults(examination: Examination, chosen: _Modes) -> Iterator[tuple[str, Fau
             yield "reentrant", next(reentrant.check(exam), None)
         except Skip:
             pass
+        yield from (("subset", fault) for fault in subset.unused_output_faults(exam) if fault.symptom != "raises")
         if chosen.undefined:
             yield "grad_output", modes.undefined_fault(exam.result.case)
         if chosen.batched:

@@ -81,7 +81,8 @@ class Contrast:
         if not keys:
             return {}
         noise = rounding_noise(expected.case, twin(expected.case))
-        scale = self.slack * abs(self.factor)
+        # Jitter is random, and real rounding repeats itself along a sum. Above the half types there is room for that.
+        scale = self.slack * abs(self.factor) * (10 if found.case.epsilon < 1e-6 else 1)
         allowed = {key: floor(key) + (noise[key] * scale if key in noise else 0.0) for key in keys}
         gaps = {key: compare(ours[key], theirs[key], unit, allowed[key], self.nonfinite) for key in keys}
         return {key: gap for key, gap in gaps.items() if gap}

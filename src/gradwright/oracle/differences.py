@@ -79,6 +79,11 @@ class Point:
         blocks = _blocks(self._weights, self._centre)
         return math.hypot(*(norm((u * y).nan_to_num_(0, 0, 0)) for u, y in blocks))
 
+    @cached_property
+    def has_weight(self) -> bool:
+        """False where there are outputs and none of them is finite."""
+        return not len(self._weights) or bool(self._weights[0]) or bool(self._weights.any())
+
     def direction(self, operands: list[int], draw: object = 0) -> Direction:
         """Random, but still wherever the input or its claimed gradient is not finite."""
         draws = Draws(self.case.seed, "direction", draw)

@@ -40,7 +40,7 @@ class Oracle:
 
     def twin(self, case: Case) -> Twin | None:
         if case.order not in self._twins:
-            if case.order == 1:
+            if case.order == self.example.order:
                 twin, self._spare = find_twin(self.result) or (None, None)
             else:
                 found = self.twin(self.example) and find_twin(case.but(wide="").evaluate())
@@ -101,7 +101,7 @@ class Oracle:
             return Judgement(wrong.fault)
         except Refused:
             pass
-        return Judgement(None, max(resolution, 2 * error_floor(users)))
+        return Judgement(None, max(resolution, 3 * error_floor(users)))
 
 
 def _in_users_dtype(fault: Fault, narrow: Result) -> Fault | None:

@@ -36,10 +36,10 @@ class Climb:
 
 
 def sharpness(trial: Trial, point: Point) -> float:
-    if trial.kept < 0.5:
+    if trial.kept < 0.5 or not point.has_weight:
         return math.inf
     size = max(trial.size, abs(trial.claimed))
-    if size <= 4 * point.epsilon * point.output_size:
+    if size <= max(4 * point.epsilon, 1e-11) * point.output_size:
         # A gradient of zero has no size of its own, so it is measured against the function.
         return trial.threshold / point.output_size if point.output_size else 0.0
     return trial.threshold / size

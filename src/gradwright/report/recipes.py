@@ -86,7 +86,7 @@ _BETWEEN = {
     "pair": "",
     "twice": "backward(outputs, inputs, grad_outputs, retain_graph=True)\n",
     "interleaved": "forward([x * 0.7 if x.requires_grad else x for x in example()[0]])\n",
-    "redrawn": "torch.manual_seed(12345)\n",
+    "redrawn": "torch.manual_seed({other_seed})\n",
 }
 _COMPILED = "fn, eager = torch.compile(fn, options=dict(fallback_random=True)), fn\n"
 _SHAPES = (

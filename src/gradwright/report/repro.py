@@ -80,6 +80,7 @@ def _fields(finding: Finding, fault: Fault, source: Source) -> dict[str, object]
         "direction": direction,
         "step": f"{step:.3g}",
         "widen": "widened" if wide == "inputs" else "list",
+        "other_seed": case.seed ^ 1,
         "factor": fault.factor,
         "victim": next((i for i, operand in enumerate(everything) if operand is fault.victim), None),
         "batch_dims": fault.batch_dims,

@@ -1,0 +1,45 @@
+"""Tensors seen as [batch, channels, positions], in either memory format."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ACCUMULATORS = {
+    torch.float64: torch.float64,
+    torch.float32: torch.float32,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+}
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in _ACCUMULATORS:
+        raise NotImplementedError(f"{dtype} is not supported. Pass float64, float32, float16 or bfloat16.")
+    return _ACCUMULATORS[dtype]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator(tensor.dtype))
+
+
+def is_channels_last(x: Tensor) -> bool:
+    if x.is_contiguous() or x.ndim < 3:
+        return False
+    channel, *strides = x.stride()[1:]
+    return channel > 0 and all(stride > channel for stride, size in zip(strides, x.shape[2:]) if size > 1)
+
+
+def as_3d(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[0], x.shape[1], math.prod(x.shape[2:]))
+
+
+def from_3d(y: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """A result in that shape and format. It is no view, since callers may write to it."""
+    y = y.reshape(shape)
+    if channels_last:
+        y = y.movedim(1, -1).contiguous().movedim(-1, 1)
+    else:
+        y = y.contiguous()
+    return y if torch.is_grad_enabled() else y.detach()

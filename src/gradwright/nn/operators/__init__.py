@@ -1,0 +1,1 @@
+"""Each operator's arguments, its definition and its derivative, for every backend."""
