@@ -65,7 +65,7 @@ CALLS = {
     "batch, flat and plain": lambda: call("batch_norm", leaf(7, 3), None, None, training=True),
     "batch, evaluating": lambda: norm("batch_norm", leaf(2, 3, 5), tracked=True),
     "group": lambda: call("group_norm", leaf(3, 6, 5), 2, leaf(6), leaf(6)),
-    "group, channels last": lambda: call("group_norm", last(leaf(2, 6, 4, 5)), 3, None, leaf(6)),
+    "group, channels last": lambda: call("group_norm", last(leaf(2, 6, 4, 5)), 3, leaf(6)),
     "instance": lambda: norm("instance_norm", leaf(2, 3, 4, 5), tracked=True),
     "instance, channels last": lambda: norm("instance_norm", last(leaf(2, 3, 4, 5))),
     "instance, evaluating": lambda: norm("instance_norm", leaf(2, 3, 5), tracked=True, use_input_stats=False),

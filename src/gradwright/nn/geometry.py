@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradwright.nn import _torch
+
 _ACCUMULATORS = {
     torch.float64: torch.float64,
     torch.float32: torch.float32,
@@ -42,4 +44,4 @@ def from_3d(y: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
         y = y.movedim(1, -1).contiguous().movedim(-1, 1)
     else:
         y = y.contiguous()
-    return y if torch.is_grad_enabled() else y.detach()
+    return y if torch.is_grad_enabled() or _torch.is_transformed() else y.detach()

@@ -115,8 +115,9 @@ def exp_below_zero(x: Any) -> Any:
 @overload(exp_below_zero, jit_options={"fastmath": {"contract"}, "forceinline": True})
 def _exp_below_zero(x: Any) -> Any:
     """Numba's own exp is a scalar call. For float32 this splits off a power of two and sums the Taylor series."""
-    if x == types.float64:
-        return lambda x: np.exp(x)
+    def exact(x: Any) -> Any:
+        return np.exp(x)
+
     f = np.float32
     c2, c3, c4, c5, c6, c7 = (f(1 / factorial) for factorial in (2, 6, 24, 120, 720, 5040))
 
@@ -126,4 +127,4 @@ def _exp_below_zero(x: Any) -> Any:
         series = f(1) + r * (f(1) + r * (c2 + r * (c3 + r * (c4 + r * (c5 + r * (c6 + r * c7))))))
         return f(0) if x < f(-87) else series * _power_of_two(n)
 
-    return exp
+    return exact if x == types.float64 else exp

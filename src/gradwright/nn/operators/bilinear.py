@@ -86,7 +86,7 @@ def _block(weight: Tensor, vectors: Sequence[Any], wanted: Sequence[int]) -> dic
     matrix = weight.flatten(1)
     found = {}
     if 0 in wanted or _WEIGHT in wanted:
-        products = (outer[:, :, None] * inner[:, None, :]).flatten(1)
+        products = (outer[:, :, None] * inner[:, None, :]).reshape(outer.shape[0], matrix.shape[1])
         if 0 in wanted:
             found[0] = products @ matrix.T
         if _WEIGHT in wanted:

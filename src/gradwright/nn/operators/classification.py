@@ -54,7 +54,7 @@ def cross_entropy(
         raise RuntimeError("ignore_index is not supported for floating point target")
     x, target = (input, target) if input.ndim > 1 else (input[None], target[None])
     # The result has the widest of the dtypes, as in PyTorch.
-    dtype = torch.promote_types(torch.result_type(x, target), x.dtype if weight is None else weight.dtype)
+    dtype = torch.promote_types(torch.promote_types(x.dtype, target.dtype), x.dtype if weight is None else weight.dtype)
     if accumulator(dtype) is not accumulator(x.dtype):
         x = x.to(dtype)
     arguments = (

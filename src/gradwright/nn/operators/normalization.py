@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from gradwright.nn import _torch
 from gradwright.nn.backends import select
 from gradwright.nn.geometry import accumulator
 from gradwright.nn.operators.arguments import is_autocast
@@ -99,13 +100,16 @@ def _tracked(
         return normalize(input, weight, bias, torch.stack((mean, variance)), BATCH, eps, backend)[0]
     output, statistics = normalize(input, weight, bias, None, BATCH if over_batch else channels, eps, backend)
     if input.numel():
-        statistics = statistics.detach()
+        is_eager = not (torch.compiler.is_compiling() or _torch.is_transformed())
+        statistics = statistics if is_eager else statistics.detach()
         measured = statistics.unbind() if over_batch else statistics.view(4, -1, channels).mean(1).unbind()
         for running, wide, new in ((running_mean, mean, measured[0]), (running_var, variance, measured[3])):
+            # As in PyTorch, autograd is not told, or a checkpoint that holds the statistics would refuse to run.
+            target = running.data if is_eager else running
             if wide is running:
-                running.lerp_(new, momentum)
+                target.lerp_(new, momentum)
             else:
-                running.copy_(wide.lerp(new, momentum).view(running.shape))
+                target.copy_(wide.lerp(new, momentum).view(running.shape))
     return output
 
 

@@ -74,7 +74,7 @@ class _Groups:
         return [total.reshape(self.sizes) for total in totals]
 
     def _flat(self, figures: Tensor) -> Tensor:
-        return figures.expand(self.sizes).flatten(1)
+        return figures.expand(self.sizes).reshape(self.sizes[0], self.x.shape[1])
 
 
 @primitive(
@@ -153,7 +153,7 @@ def normalize_double_backward(
 
 
 def _over_sets(figures: Tensor) -> Tensor:
-    return figures.flatten(1).sum(0)
+    return figures.sum(0).reshape(-1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
