@@ -41,3 +41,17 @@ for name in ("nll, spatial", "entropy, smoothed", "smooth l1", "batch", "group",
 """
     done = python("-c", script)
     assert done.stdout == "True\n" * 8, done.stderr[-3000:]
+
+
+def test_an_audit_names_the_wrong_operator_of_a_classifier(python):
+    script = """
+import torch, gradwright, zoo.sim_history
+from torch import nn
+model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)).to("sim")
+x, y = torch.randn(6, 4).to("sim"), torch.randint(3, (6,)).to("sim")
+with gradwright.audit(model, raise_exception=False) as report:
+    (nn.functional.cross_entropy(model(x), y) / 4).backward()
+print([(finding.op, finding.check) for finding in report.findings])
+"""
+    done = python("-c", script)
+    assert done.stdout == "[('aten.nll_loss_backward.default', 'device')]\n", done.stderr[-3000:]

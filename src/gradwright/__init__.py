@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradwright import nn
     from gradwright.api import check
+    from gradwright.auditing.session import audit
     from gradwright.dropin.api import gradcheck, gradgradcheck
     from gradwright.errors import GradientError, UsageError
     from gradwright.report.model import Finding, Report
 
-__all__ = ["Finding", "GradientError", "Report", "UsageError", "check", "gradcheck", "gradgradcheck", "nn"]
+__all__ = ["Finding", "GradientError", "Report", "UsageError", "audit", "check", "gradcheck", "gradgradcheck", "nn"]
 
 # Each name loads on first use, so that importing the package, or asking the command for help, is instant.
 _HOMES = {
+    "audit": "auditing.session",
     "check": "api",
     "gradcheck": "dropin.api",
     "gradgradcheck": "dropin.api",

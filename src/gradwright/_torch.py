@@ -1,14 +1,18 @@
 """Every use that the checker makes of PyTorch's private API."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+F = TypeVar("F", bound=Callable[..., Any])
 Operator = torch._ops.OpOverload
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
@@ -17,7 +21,19 @@ tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_unflatten = _pytree.tree_unflatten
 keystr = _pytree.keystr
+current_node = torch._C._current_autograd_node
+next_node_number = torch._C._autograd._get_sequence_nr
+without_modes = _disable_current_modes
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 legacy_vmap = torch._vmap_internals._vmap  # the one that `is_grads_batched` uses
+
+
+def never_compiled(function: F) -> F:
+    """Dynamo passes over the function and all that it calls. `torch.compiler.disable` takes seconds to import."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
 
 
 class OperatorMode(TorchDispatchMode):
@@ -33,6 +49,7 @@ class OperatorMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping imports Dynamo, which takes seconds.
 
+    @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, Operator):
             return func(*args, **(kwargs or {}))
@@ -51,15 +68,12 @@ def named_arguments(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     return dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
 
 
+@cache
 def written_names(op: Operator) -> set[str]:
     """The arguments that an operator declares that it writes to."""
     if not op._schema.is_mutable:
         return set()
     return {a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write}
-
-
-def takes_dtype(op: Operator) -> bool:
-    return any(argument.name == "dtype" and argument.kwarg_only for argument in op._schema.arguments)
 
 
 def version(tensor: Tensor) -> int:
@@ -126,3 +140,37 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 
 def has_out_of_tree_device() -> bool:
     return torch._C._get_privateuse1_backend_name() != "privateuseone"
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+@contextmanager
+def custom_functions_intercepted(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Calls `intercept(cls, run, args)`. Patching `Function.apply` would miss an alias such as `f = Fn.apply`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    @never_compiled
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls, lambda: super(base, cls).apply(*args, **kwargs), args)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def wrapped_operator(cls: type, args: tuple[Any, ...]) -> tuple[Operator, tuple[Any, ...], dict[str, Any]] | None:
+    """The call of a custom operator, if `cls` is the function that `register_autograd` made for it."""
+    op = (
+        inspect.getclosurevars(cls.forward).nonlocals.get("op")
+        if cls.__name__.startswith("GeneratedBackwardFor")
+        else None
+    )  # type: ignore[attr-defined]
+    if not isinstance(op, Operator):
+        return None
+    if hasattr(args[-1], "input_spec"):  # It takes lists of tensors.
+        args = tuple(tree_unflatten(list(args[:-1]), args[-1].input_spec))
+    return op, args[:-1], args[-1].keyword_only_args

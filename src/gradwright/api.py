@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradwright import _torch
+from gradwright.case.subject import autocast_state
 from gradwright.errors import GradientError, UsageError
 from gradwright.exam import Settings
 from gradwright.report.model import Report
@@ -75,7 +76,7 @@ def _isolated(request: Request, timeout: float | None) -> Report:
     if timeout is not None and not timeout > 0:
         raise UsageError(f"timeout={timeout!r} leaves no time. Give a positive number of seconds.")
     default_dtype = torch.get_default_dtype()
-    autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    autocast = autocast_state()
 
     def work(tell: Callable[[str], None]) -> Report:
         torch.set_default_dtype(default_dtype)

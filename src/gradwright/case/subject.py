@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +54,7 @@ class Subject(Record):
     traits: Traits = field(default_factory=Traits)
     # Operands that the function reaches by itself, as through a closure. The user's tensor then takes our values.
     pinned: dict[int, Tensor] = field(default_factory=dict)
+    autocast: Sequence[tuple[str, torch.dtype]] = ()  # entered for forward alone, as in training
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = [tensors[leaf.index] if isinstance(leaf, Slot) else leaf for leaf in self.leaves]
@@ -63,7 +65,12 @@ class Subject(Record):
         for table, key, index in self.members:
             table[key] = tensors[index]
         args, kwargs = self.arguments(tensors)
-        return tensors_in(self.function(*args, **kwargs))
+        if not self.autocast:
+            return tensors_in(self.function(*args, **kwargs))
+        with ExitStack() as stack:
+            for kind, dtype in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            return tensors_in(self.function(*args, **kwargs))
 
     def standing_in(self, function: Callable[..., Any], operands: Sequence[Operand]) -> "Subject":
         """Another function of the same arguments. A module shares our parameters and buffers, by name or in order."""
@@ -152,6 +159,8 @@ def _positional_names(function: Any, count: int) -> list[str]:
     owner = getattr(function, "__self__", None)
     is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     target = owner.forward if is_apply else function.forward if isinstance(function, nn.Module) else function  # type: ignore[union-attr]
+    if isinstance(function, _torch.Operator):
+        return list(_torch.named_arguments(function, (None,) * count, {}))
     try:
         parameters = list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):  # Built-in functions have no signature.
@@ -160,3 +169,9 @@ def _positional_names(function: Any, count: int) -> list[str]:
     if is_apply and names and re.fullmatch("_?(ctx|context|self)", names[0]):
         del names[0]
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
+
+
+def autocast_state() -> list[tuple[str, torch.dtype]]:
+    return [
+        (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda", "mps") if torch.is_autocast_enabled(kind)
+    ]

@@ -27,10 +27,12 @@ def surveyed(
     kwargs: Mapping[str, Any],
     seed: int = 0,
     device: torch.device | None = None,
+    autocast: Sequence[tuple[str, torch.dtype]] = (),
 ) -> Iterator[Case]:
     """The example as a case. On leaving, the user's state is as it was. Raises `Refused` if forward does not run."""
     with torch.inference_mode(False), torch.enable_grad():
         subject, operands, originals = flatten(materialised(function, args, kwargs), args, kwargs)
+        subject.autocast = autocast
         case = Case(subject, tuple(operands), seed % 2**32)
         if device is not None:
             case = case.mapped(lambda value: value.to(device))
@@ -69,7 +71,7 @@ class _Surveyor(_torch.OperatorMode):
                 self._views[id(tensor)] = tensor
             uses_tf32 = tensor.is_cuda and tensor.dtype == torch.float32 and name in _TF32_OPERATORS
             self.traits.epsilon = max(self.traits.epsilon, epsilon(torch.float16 if uses_tf32 else tensor.dtype))
-        if is_random(op) and _torch.named_arguments(op, args, kwargs).get("dropout_p", "attention" not in name):
+        if is_random(op, args, kwargs):
             floats = [tensor for tensor in (*tensors_in(args), *outputs) if is_inexact(tensor)]
             self.traits.draw_dtypes.append(floats[0].dtype if floats else None)
         return result

@@ -34,8 +34,11 @@ _SAMPLERS = frozenset(
 )
 
 
-def is_random(op: _torch.Operator) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+def is_random(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Attention is tagged as random, and is so only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    return bool(_torch.named_arguments(op, args, kwargs).get("dropout_p", "attention" not in _torch.operator_name(op)))
 
 
 def cast(value: Any, dtype: torch.dtype | None = None) -> Any:
@@ -73,7 +76,7 @@ class Widening(_torch.OperatorMode):
     def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags or _writes_narrow(op, args, kwargs):
             return op(*args, **kwargs)
-        if is_random(op):
+        if is_random(op, args, kwargs):
             self.intervened = True
             dtype = self._draw_dtypes.pop(0) if self._draw_dtypes else None
             if dtype and _torch.operator_name(op) in (*_SAMPLERS, "native_dropout"):

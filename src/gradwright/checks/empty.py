@@ -7,11 +7,11 @@ from typing import Any
 from gradwright import _torch
 from gradwright.case.case import Case
 from gradwright.case.tensors import is_inexact
+from gradwright.case.undefined import ALLOCATORS
 from gradwright.exam import Exam, Skip
 from gradwright.fault import Fault
 from gradwright.variations.sizes import empty_variations, free_sizes
 
-_ALLOCATORS = frozenset(["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"])
 _UNWRITTEN = "Backward returns memory that it never wrote. The sum of nothing is 0, so start from zeros."
 
 
@@ -20,7 +20,7 @@ class _Poison(_torch.OperatorMode):
 
     def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        return result.fill_(math.nan) if _torch.operator_name(op) in _ALLOCATORS and is_inexact(result) else result
+        return result.fill_(math.nan) if _torch.operator_name(op) in ALLOCATORS and is_inexact(result) else result
 
 
 def check(exam: Exam) -> Iterator[Fault]:

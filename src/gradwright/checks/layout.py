@@ -3,16 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from gradwright.case.case import Case, Refused, Result
+from gradwright.case.undefined import FOLLOW_MEMORY, UNSPECIFIED
 from gradwright.exam import Exam
 from gradwright.fault import Fault
 from gradwright.oracle.contrast import Contrast
 from gradwright.variations import layouts, sizes
 from gradwright.variations.layouts import Arrangement
-
-# Their results follow the memory by definition, or are one choice among several right ones.
-_FOLLOW_MEMORY = frozenset(
-    ["as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "set_"]
-)
 
 
 def check(exam: Exam) -> Iterator[Fault]:
@@ -51,7 +47,7 @@ def layout_faults(exam: Exam, case: Case, kinds: Sequence[str] | None = None, co
         )
         fault = exam.contrast(contrast, plain.case, plain if arrangement.keeps_values else None)
         traits = case.subject.traits
-        if fault and (traits.is_random or traits.operators & _FOLLOW_MEMORY):
+        if fault and (traits.is_random or traits.operators & (FOLLOW_MEMORY | UNSPECIFIED)):
             # Dropout's mask follows memory order too, so the variation is held to its own forward.
             return exam.judge(arrangement.trial(plain.case)) if arrangement.keeps_values else None
         return fault

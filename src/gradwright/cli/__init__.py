@@ -2,6 +2,7 @@
 
 import click
 
+from gradwright.cli.audit import audit
 from gradwright.cli.check import check
 
 
@@ -15,3 +16,4 @@ def main() -> None:
 
 
 main.add_command(check)
+main.add_command(audit)

@@ -38,6 +38,13 @@ def backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
+def is_tiny(x: Tensor) -> bool:
+    """Whether starting a kernel of ours would cost more than PyTorch's whole operator, and none was asked for."""
+    if _forced.name is not None or torch.compiler.is_compiling():
+        return False
+    return x.is_cpu and x.numel() <= 2048 and x.dtype in (torch.float32, torch.float64)
+
+
 def select(input: Tensor, *others: Tensor | None) -> str:
     """Kernels read raw memory, so they get only plain tensors that have elements and share one device."""
     is_plain = type(input) in PLAIN_TYPES and input.layout is torch.strided

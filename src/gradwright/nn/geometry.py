@@ -29,6 +29,8 @@ def widened(tensor: Tensor) -> Tensor:
 def is_channels_last(x: Tensor) -> bool:
     if x.is_contiguous() or x.ndim < 3:
         return False
+    if x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last):
+        return True
     channel, *strides = x.stride()[1:]
     return channel > 0 and all(stride > channel for stride, size in zip(strides, x.shape[2:]) if size > 1)
 

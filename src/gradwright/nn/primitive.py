@@ -22,7 +22,8 @@ class Primitive:
     through its definition, which is how every order above the hand-written ones comes about.
     """
 
-    def __init__(self, definition: Callable[..., Any], schema: str, opaque: bool = False) -> None:
+    def __init__(self, definition: Callable[..., Any], schema: str, opaque: bool, takes_gradient: bool) -> None:
+        self._takes_gradient = takes_gradient
         self.definition = definition
         self._opaque = opaque  # whether the compiler must keep out even of the portable form
         self._function: Any = None
@@ -48,19 +49,18 @@ class Primitive:
         torch.library.register_autograd(self._operator, derivative, setup_context=save, lib=_library)
 
     def __call__(self, *args: Any) -> Any:
-        if _torch.is_transformed() or (self._function is None and _is_grad_enabled()):
+        is_recorded = self._takes_gradient and _is_grad_enabled()
+        if _torch.is_transformed() or (is_recorded and self._function is None):
             return self._plain(*args)
         # A tracer sees nothing of a kernel that writes through a pointer, so it is handed an operator.
         if _is_dynamo_compiling() or _torch.count_dispatch_modes():
-            return self._operator(*args) if self._opaque or args[-1] != "portable" else self._traced(*args)
-        if type(args[0]) not in PLAIN_TYPES:
+            if self._opaque or args[-1] != "portable":
+                return self._operator(*args)
+            if _is_dynamo_compiling():
+                return self.definition(*args)
+        elif type(args[0]) not in PLAIN_TYPES:
             args = (*args[:-1], "portable")
-        return self._function.apply(*args) if _is_grad_enabled() else self._run(*args)
-
-    def _traced(self, *args: Any) -> Any:
-        if _is_dynamo_compiling() or not _is_grad_enabled():
-            return self.definition(*args)
-        return self._function.apply(*args)
+        return self._function.apply(*args) if is_recorded else self._run(*args)
 
     def _plain(self, *args: Any) -> Any:
         return self.definition(*args[:-1], "portable")
@@ -83,5 +83,7 @@ class Primitive:
         return operator
 
 
-def primitive(schema: str, opaque: bool = False) -> Callable[[Callable[..., Any]], Primitive]:
-    return lambda definition: Primitive(definition, schema, opaque)
+def primitive(
+    schema: str, opaque: bool = False, takes_gradient: bool = True
+) -> Callable[[Callable[..., Any]], Primitive]:
+    return lambda definition: Primitive(definition, schema, opaque, takes_gradient)

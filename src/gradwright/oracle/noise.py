@@ -64,8 +64,8 @@ def rounding_noise(case: Case, twin: Twin | None) -> dict[Key, Tensor]:
     terms = math.hypot(*(magnitude(y) * magnitude(u.value) * math.sqrt(y.numel()) for y, u in pairs if u is not None))
     noise = {}
     for key, spread in observed.items():
-        if key[0] == "gradient" and key in owed:
-            limit = 1e-4 * terms / magnitude(case.operands[key[1]].value)
+        if key in owed and (key[0] == "gradient" or not case.variables):
+            limit = 1e-4 * terms / magnitude(case.operands[key[1]].value) if case.variables else 0.0
             if case.epsilon <= epsilon(torch.float32):  # Equal terms round alike, so their errors add up.
                 limit = max(limit, 300 * norm(owed[key]))
             spread = spread * min(1, limit / (norm(spread) or 1))

@@ -34,7 +34,9 @@ _SURROGATE = (
 )
 
 
-def to_finding(check: str, fault: Fault, also: list[str], imports: tuple[str, ...] = ()) -> Finding:
+def to_finding(
+    check: str, fault: Fault, also: list[str], imports: tuple[str, ...] = (), op: str | None = None
+) -> Finding:
     samples, heatmap = _survey(fault)
     index = None
     if fault.like is not None and fault.element is not None:
@@ -57,6 +59,7 @@ def to_finding(check: str, fault: Fault, also: list[str], imports: tuple[str, ..
         fault.error,
         also,
         heatmap,
+        op=op,
     )
     finding.repro, finding.repro_data = write_repro(finding, fault, imports)
     return finding
@@ -68,6 +71,8 @@ def _summary(fault: Fault, name: str | None, index: list[int] | None) -> str:
         return f"Backward raises{order}: {fault.message}"
     if fault.symptom in ("crash", "hang"):
         return f"{fault.message[0].upper()}{fault.message[1:]}{order}."
+    if fault.symptom == "nonfinite" and fault.found is None:
+        return fault.message
     if fault.found is None or fault.expected is None or fault.like is None:
         return f"The results differ{order}."
     where = " along a random direction" if index is None else f" at {index}" if index else ""

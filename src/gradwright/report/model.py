@@ -1,6 +1,8 @@
 """What a run found, as plain data. These fields are the JSON format, so a change here is a new format version."""
 
+import csv
 import dataclasses
+import io
 import json
 import math
 from dataclasses import dataclass, field
@@ -139,6 +141,13 @@ class Report:
         from gradwright.report.junit import to_junit
 
         return to_junit(self)
+
+    def operators_to_csv(self) -> str:
+        """The operators that ran, one to a row."""
+        text = io.StringIO()
+        rows = [(o.name, o.status, o.count, " ".join(o.dtypes), " ".join(o.layouts), o.note) for o in self.operators]
+        csv.writer(text).writerows([("operator", "status", "count", "dtypes", "layouts", "note"), *rows])
+        return text.getvalue()
 
     def save_repros(self, folder: str | PathLike[str]) -> list[Path]:
         """Write each finding's script into `folder`, with its tensors beside it."""

@@ -100,6 +100,10 @@ RECIPES = {
     **{name: _FORWARD + step + _FOUND + _CONTROL + _EXPECTED + _VERDICT for name, step in _BETWEEN.items()},
     **{f"{name} runs": _FORWARD + step + _RUNS for name, step in _BETWEEN.items()},
     "runs": _FORWARD + _RUNS,
+    "finite": _FORWARD + 'assert all(y.isfinite().all() for y in outputs), "the fault is there"\n',
+    "finite gradient": _FORWARD
+    + "gradients = [g for g in backward(outputs, inputs, grad_outputs) if g is not None]\n"
+    + 'assert all(g.isfinite().all() for g in gradients), "the fault is there"\n',
     "shapes": _FORWARD + _SHAPES,
     "difference": _DIFFERENCE + _VERDICT,
     "unwritten": "torch.use_deterministic_algorithms(True, warn_only=True)  # This fills fresh memory with NaN.\n"
@@ -150,6 +154,8 @@ WITH_CONTROL = {name for name, body in RECIPES.items() if "control()" in body}
 
 def without_values(recipe: str, symptom: str) -> str:
     """The recipe for a fault that has no wrong element: something raised or crashed, or a shape is wrong."""
+    if symptom == "nonfinite":
+        return recipe
     if symptom == "differs":
         return "shapes"
     return f"{recipe} runs" if f"{recipe} runs" in RECIPES else "runs"

@@ -136,7 +136,8 @@ class _Script:
         for key, value in kwargs.items():
             is_name = key.isidentifier() and not keyword.iskeyword(key)
             call.append(f"{key}={self.source.value(value)}" if is_name else f"**{self.source.value({key: value})}")
-        lines.append(f"outputs = tensors_in({callee}({', '.join(call)}))")
+        lines += [f"with torch.autocast({kind!r}, {dtype}):" for kind, dtype in subject.autocast[:1]]
+        lines.append("    " * bool(subject.autocast) + f"outputs = tensors_in({callee}({', '.join(call)}))")
         for count, used in case.levels:
             lines += [
                 f"used = [outputs[i] for i in {list(used)}]",

@@ -23,7 +23,7 @@ from gradwright.nn.cpu.elements import (
 )
 from gradwright.nn.cpu.launch import Kernel
 
-TILE = 512
+TILE = 2048
 _RUN = 1024  # terms summed in the accumulating dtype before they join a float64 total
 Array = Any
 Sums = tuple[float, ...]
@@ -78,6 +78,16 @@ def pick(
             pointer(losses, zero)[i] = loss
         sample, position = (sample + 1, 0) if position + 1 == positions else (sample, position + 1)
     return total, mass, outside
+
+
+@Kernel
+def weigh(start: int, stop: int, zero: Any, target: int, weight: int, classes: int, ignored: int) -> Sums:
+    total = 0.0
+    for i in range(start, stop):
+        label = pointer(target, classes)[i]
+        if label != ignored and 0 <= label < classes:
+            total += _weight(weight, label, zero)
+    return 0.0, total, 0.0
 
 
 @Kernel

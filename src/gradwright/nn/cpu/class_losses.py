@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 from gradwright.nn.cpu import class_kernels as kernels
-from gradwright.nn.cpu.memory import TOKENS, address, dense, dense_or_none, empty
+from gradwright.nn.cpu.memory import TOKENS, address, dense, dense_or_none, empty, empty_like, scalar
 from gradwright.nn.geometry import accumulator, is_channels_last
 from gradwright.nn.operators.class_losses import OUT_OF_BOUNDS
 
 Optional = Tensor | None
 
 
-def picked_loss(
-    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, backend: str
-) -> tuple[Tensor, Tensor]:
+def picked_loss(x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, backend: str) -> Tensor:
     wide, count, classes = accumulator(x.dtype), target.numel(), x.shape[1]
     if x.ndim != 2 or x.is_neg():
         x = x.resolve_neg().reshape(x.shape[0], classes, -1)
@@ -33,7 +31,6 @@ def picked_loss_backward(
     g: Tensor,
     target: Tensor,
     weight: Optional,
-    total: Tensor,
     count: int,
     dtype: torch.dtype,
     channels_last: bool,
@@ -41,10 +38,10 @@ def picked_loss_backward(
     reduction: str,
     backend: str,
 ) -> Tensor:
-    shape, wide = target.shape, total.dtype
+    shape, wide = target.shape, g.dtype
     gradient = empty((shape[0], count, *shape[1:]), dtype, channels_last)
     target, weight = dense(target, torch.int64), dense_or_none(weight, wide)
-    each, scale = _scales(g, total, reduction)
+    each, scale = _scales(g, target, weight, count, ignore_index, reduction)
     tasks, positions = _tasks(gradient, channels_last)
     addresses = (gradient.data_ptr(), target.data_ptr(), address(weight), address(each))
     kernels.unpick(tasks, gradient.numel(), TOKENS[dtype], *addresses, scale, count, positions, ignore_index)
@@ -53,7 +50,7 @@ def picked_loss_backward(
 
 def softmax_loss(
     x: Tensor, target: Tensor, weight: Optional, ignore_index: int, smoothing: float, reduction: str, backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     last, wide, (samples, classes, *rest) = is_channels_last(x), accumulator(x.dtype), x.shape
     x, target, weight, addresses = _operands(x, target, weight, last)
     losses = empty((samples, *rest), wide) if reduction == "none" else None
@@ -70,7 +67,7 @@ def softmax_loss(
         address(losses),
         *sizes,
     )
-    return *_reduced(sums, losses, reduction, wide, target, classes, ignore_index), statistics
+    return _reduced(sums, losses, reduction, wide, target, classes, ignore_index), statistics
 
 
 def softmax_loss_backward(
@@ -78,17 +75,16 @@ def softmax_loss_backward(
     x: Tensor,
     target: Tensor,
     weight: Optional,
-    total: Tensor,
     statistics: Tensor,
     ignore_index: int,
     smoothing: float,
     reduction: str,
     backend: str,
 ) -> Tensor:
-    last, classes, statistics = is_channels_last(x), x.shape[1], dense(statistics, total.dtype)
+    last, classes, statistics = is_channels_last(x), x.shape[1], dense(statistics, g.dtype)
     x, target, weight, addresses = _operands(x, target, weight, last)
-    each, scale = _scales(g, total, reduction)
-    gradient = empty(x.shape, x.dtype, last)
+    each, scale = _scales(g, target, weight, classes, ignore_index, reduction)
+    gradient = empty_like(x)
     tasks, positions = _tasks(x, last)
     tokens = (TOKENS[x.dtype], TOKENS.get(target.dtype, TOKENS[x.dtype]))
     sizes = (classes, positions, x.numel() // classes, ignore_index, float(smoothing))
@@ -124,10 +120,18 @@ def _tasks(x: Tensor, last: bool) -> tuple[int, int]:
     return x.numel() // (x.shape[1] * positions) * -(-positions // kernels.TILE), positions
 
 
-def _scales(g: Tensor, total: Tensor, reduction: str) -> tuple[Optional, float]:
+def _scales(
+    g: Tensor, target: Tensor, weight: Optional, classes: int, ignore_index: int, reduction: str
+) -> tuple[Optional, float]:
     if reduction == "none":
-        return dense(g, total.dtype), 1.0
-    divisor = total.item() if reduction == "mean" else 1.0
+        return dense(g, g.dtype), 1.0
+    divisor, count = 1.0, target.numel()
+    if reduction == "mean" and target.dtype is torch.int64:
+        divisor = kernels.weigh(
+            count, count, TOKENS[g.dtype], target.data_ptr(), address(weight), classes, ignore_index
+        )[1]
+    elif reduction == "mean":
+        divisor = count / classes
     return None, g.item() / divisor if divisor else 0.0
 
 
@@ -139,7 +143,7 @@ def _reduced(
     target: Tensor,
     classes: int,
     ignore_index: int,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     loss, total, outside = sums
     if outside:
         raise IndexError(
@@ -147,5 +151,5 @@ def _reduced(
         )
     if losses is None:
         loss = loss if reduction == "sum" else loss / total if total else math.nan
-        losses = torch.scalar_tensor(loss, dtype=wide, device="cpu")
-    return losses, torch.scalar_tensor(total, dtype=wide, device="cpu")
+        losses = scalar(loss, wide)
+    return losses

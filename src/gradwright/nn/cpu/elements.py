@@ -115,6 +115,7 @@ def exp_below_zero(x: Any) -> Any:
 @overload(exp_below_zero, jit_options={"fastmath": {"contract"}, "forceinline": True})
 def _exp_below_zero(x: Any) -> Any:
     """Numba's own exp is a scalar call. For float32 this splits off a power of two and sums the Taylor series."""
+
     def exact(x: Any) -> Any:
         return np.exp(x)
 

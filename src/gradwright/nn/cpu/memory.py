@@ -15,6 +15,8 @@ TOKENS = {
     torch.bfloat16: np.uint16(0),
     torch.float16: np.int16(0),
 }
+_CPU = torch.device("cpu")
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -31,13 +33,26 @@ def advised(tensor: Tensor) -> Tensor:
 
 def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
     if channels_last:
-        return advised(torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=dtype, device="cpu"))
-    return advised(torch.empty(shape, dtype=dtype, device="cpu"))
+        return advised(torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=dtype, device=_CPU))
+    return advised(torch.empty(*shape, dtype=dtype, device=_CPU) if shape else scalar(0, dtype))
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    return advised(torch.empty_like(tensor))
+
+
+def scalar(value: float, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(value, dtype=dtype, device=_CPU)
 
 
 def dense(tensor: Tensor, dtype: torch.dtype, channels_last: bool = False) -> Tensor:
     """The tensor itself where its memory already holds its values in that dtype and order."""
-    in_order = tensor.movedim(1, -1).is_contiguous() if channels_last else tensor.is_contiguous()
+    if not channels_last:
+        in_order = tensor.is_contiguous()
+    elif tensor.ndim in _FORMATS:
+        in_order = tensor.is_contiguous(memory_format=_FORMATS[tensor.ndim])
+    else:
+        in_order = tensor.movedim(1, -1).is_contiguous()
     # A lazy negation or a lazy zero has other values than its memory.
     if in_order and tensor.dtype is dtype and not tensor.is_neg() and tensor.data_ptr():
         return tensor

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwright.nn.cpu.memory import TOKENS, address, dense, dense_or_none, empty
-from gradwright.nn.cpu.normalize_kernel import COEFFICIENTS, COMBINE, FIGURES, PARAMETERS, SUMS, TOTALS, run
+from gradwright.nn.cpu.memory import TOKENS, address, dense, dense_or_none, empty, empty_like
+from gradwright.nn.cpu.normalize_kernel import COEFFICIENTS, COMBINE, FIGURES, PARAMETERS, SUMS, TOTALS, blend, run
 from gradwright.nn.geometry import accumulator, is_channels_last
 
 Optional = Tensor | None
 _BLOCK = 1 << 16  # elements of a channels-last block
+_STREAM = 1 << 14
 _ENOUGH_TASKS = 8
 _WHOLE = SUMS | COEFFICIENTS | COMBINE
 _NOTHING = np.empty((0, 0, 0))
@@ -22,9 +23,10 @@ def normalize(
 ) -> tuple[Tensor, Tensor]:
     last, dtype, shape = is_channels_last(x), x.dtype, x.shape
     wide = accumulator(dtype)
-    x, y = dense(x, dtype, last), empty(shape, dtype, last)
+    x = dense(x, dtype, last)
+    y = empty_like(x)
     weight, bias, fixed = dense_or_none(weight, wide), dense_or_none(bias, wide), dense_or_none(fixed, wide)
-    statistics = torch.empty((4, shape[0] * groups or shape[1]), dtype=wide, device="cpu")
+    statistics = empty((4, shape[0] * groups or shape[1]), wide)
     addresses = (0, 0, y.data_ptr(), 0, address(weight), address(bias), address(fixed), statistics.data_ptr(), 0, 0)
     _launch(0, x, addresses, last, fixed is not None, groups, eps)
     return y, statistics
@@ -48,7 +50,7 @@ def normalize_backward(
         dense_or_none(weight, wide),
         dense(statistics, wide),
     )
-    grad_x = empty(shape, dtype, last) if wants_input else None
+    grad_x = empty_like(x) if wants_input else None
     grad_weight = statistics.new_empty(shape[1])
     grad_bias = torch.empty_like(grad_weight)
     small = (address(weight), 0, 0, statistics.data_ptr(), grad_weight.data_ptr(), grad_bias.data_ptr())
@@ -72,9 +74,24 @@ def normalize_double_backward(
     last, dtype, shape, wide = is_channels_last(x), x.dtype, x.shape, statistics.dtype
     x, g, v = (dense(tensor, dtype, last) for tensor in (x, g, v))
     small = [dense_or_none(tensor, wide) for tensor in (weight, q, p, statistics)]
-    grad_x, grad_g, grad_weight = empty(shape, dtype, last), empty(shape, dtype, last), statistics.new_empty(shape[1])
+    grad_x, grad_g, grad_weight = empty_like(x), empty_like(x), statistics.new_empty(shape[1])
     _launch(2, x, (*map(address, (g, v, grad_x, grad_g, *small, grad_weight)), 0), last, is_fixed, groups, eps)
     return grad_g, grad_x, grad_weight
+
+
+def track(mean: Tensor, variance: Tensor, statistics: Tensor, momentum: float) -> None:
+    """Move the running statistics. On small inputs, PyTorch's operators would take as long as the normalisation."""
+    channels = mean.numel()
+    blend(
+        channels,
+        0,
+        TOKENS[mean.dtype],
+        mean.data_ptr(),
+        variance.data_ptr(),
+        statistics.data_ptr(),
+        channels,
+        float(momentum),
+    )
 
 
 def _launch(
@@ -88,6 +105,14 @@ def _launch(
     block_rows = max(_BLOCK // channels, 64) if last else positions
     blocks = -(-rows // block_rows)
     span = channels if last else width
+    # Across the batch, a channel is many short pieces. Its neighbours make them long enough to stream.
+    while (
+        not (groups or last)
+        and channels % (2 * span) == 0
+        and span * positions < _STREAM
+        and channels // span > _ENOUGH_TASKS
+    ):
+        span *= 2
     tasks = sets * channels // span
     contributions = np.empty((sets, 2, channels)) if order else _NOTHING
     common = (

@@ -278,3 +278,14 @@ def run(
                     total += contributions[which, row, c]
                 pointer(gradient, zero)[c] = total
     return 0.0, 0.0, 0.0
+
+
+@Kernel
+def blend(
+    start: int, stop: int, zero: Any, mean: int, variance: int, statistics: int, channels: int, momentum: float
+) -> tuple[float, ...]:
+    for address, row in ((mean, 0), (variance, 3)):
+        running, measured = pointer(address, zero), advance(pointer(statistics, zero), row * channels)
+        for c in range(start, stop):
+            running[c] = (1 - momentum) * running[c] + momentum * measured[c]
+    return 0.0, 0.0, 0.0

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradwright.nn import formulas
 from gradwright.nn.cpu.elements import Pointer, advance, inline, load, looping, pointer, store, summing, wide
 from gradwright.nn.cpu.launch import Kernel
-from gradwright.nn.cpu.memory import TOKENS, address, advised
+from gradwright.nn.cpu.memory import TOKENS, address, empty_like, scalar
 from gradwright.nn.geometry import accumulator
 
 _RUN = 1024  # losses summed in the accumulating dtype before they join a float64 total
@@ -18,20 +18,18 @@ _loss = inline(formulas.smooth_l1)
 def smooth_l1(x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:
     x, y = _aligned(x, y)
     count = x.numel()
-    losses = advised(torch.empty_like(x)) if reduction == "none" else None
+    losses = empty_like(x) if reduction == "none" else None
     total, _, _ = _forward(count, count, TOKENS[x.dtype], x.data_ptr(), y.data_ptr(), address(losses), beta)
     if losses is not None:
         return losses
-    return torch.scalar_tensor(
-        total / count if reduction == "mean" else total, dtype=accumulator(x.dtype), device="cpu"
-    )
+    return scalar(total / count if reduction == "mean" else total, accumulator(x.dtype))
 
 
 def smooth_l1_backward(g: Tensor, x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:
     x, y = _aligned(x, y)
     count = x.numel()
     each, scale = (_aligned(x, g)[1], 1.0) if reduction == "none" else (None, g.item())
-    gradient = advised(torch.empty_like(x))
+    gradient = empty_like(x)
     scale = scale / count if reduction == "mean" else scale
     _backward(
         count, count, TOKENS[x.dtype], x.data_ptr(), y.data_ptr(), address(each), gradient.data_ptr(), beta, scale
@@ -42,9 +40,9 @@ def smooth_l1_backward(g: Tensor, x: Tensor, y: Tensor, beta: float, reduction: 
 def _aligned(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Both without gaps and in the memory order of x."""
     if x.is_neg() or not (x.is_contiguous() or x.stride() == torch.empty_like(x, device="meta").stride()):
-        x = advised(torch.empty_like(x)).copy_(x)
+        x = empty_like(x).copy_(x)
     if y.is_neg() or y.stride() != x.stride() or y.dtype is not x.dtype or not y.data_ptr():
-        y = advised(torch.empty_like(x)).copy_(y)
+        y = empty_like(x).copy_(y)
     return x, y
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwright.nn.cpu.elements import Pointer, advance, load, looping, pointer, store, wide
 from gradwright.nn.cpu.launch import Kernel
-from gradwright.nn.cpu.memory import TOKENS, address, dense, empty
+from gradwright.nn.cpu.memory import TOKENS, address, dense, empty, empty_like
 from gradwright.nn.operators import take as defined
 
 _CACHED = 1 << 17  # elements of the result that stay in a core's cache while rows are added to them
@@ -18,7 +18,7 @@ _SCRATCH = 1 << 20  # the most float32 sums that a thread holds for a half type
 
 def flat_positions(index: Tensor, outer: Tensor | None, size: int, dim: int, backend: str) -> Tensor:
     index = dense(index, torch.int64)
-    positions, count = empty(index.shape, torch.int64), index.numel()
+    positions, count = empty_like(index), index.numel()
     if _flatten(count, count, index.data_ptr(), address(outer), positions.data_ptr(), size)[0]:
         return defined.flat_positions.definition(index, outer, size, dim, "portable")  # which names the culprit
     return positions

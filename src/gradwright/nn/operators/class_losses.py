@@ -1,7 +1,7 @@
 """The losses over classes, and their derivatives.
 
-The input is [batch, classes, ...]. Each loss comes in the accumulating dtype, with the total weight that a mean
-divides by. `formulas` has the derivation.
+The input is [batch, classes, ...]. Each loss comes in the accumulating dtype.
+`formulas` has the derivation.
 """
 
 import math
@@ -45,41 +45,38 @@ class _Positions:
     def picked(self, x: Tensor) -> Tensor:
         return (x.gather(1, self.classes[:, None]) if x.shape[1] else x).sum(1, dtype=self._dtype)
 
-    def reduced(self, losses: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
-        losses, total = losses.where(self.counts, 0), self.weights().sum()
+    def reduced(self, losses: Tensor, reduction: str) -> Tensor:
+        losses = losses.where(self.counts, 0)
         if reduction == "none":
-            return from_3d(losses, self.shape, False), total
+            return from_3d(losses, self.shape, False)
         if reduction == "sum":
-            return losses.sum(), total
-        return (losses.sum() / total.where(total != 0, 1)).where(total != 0, math.nan), total
+            return losses.sum()
+        total = self.weights().sum()
+        return (losses.sum() / total.where(total != 0, 1)).where(total != 0, math.nan)
 
-    def scales(self, g: Tensor, total: Tensor, reduction: str) -> Tensor:
+    def scales(self, g: Tensor, reduction: str) -> Tensor:
         """What each position's loss is multiplied by."""
         if reduction == "mean":
+            total = self.weights().sum()
             g = (g / total.where(total != 0, 1)).where(total != 0, 0)
         return (g.reshape(self.counts.shape) if reduction == "none" else g).where(self.counts, 0)
 
 
-@primitive(
-    "(Tensor x, Tensor target, Tensor? weight, int ignore_index, str reduction, str backend) -> (Tensor, Tensor)"
-)
-def picked_loss(
-    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, backend: str
-) -> tuple[Tensor, Tensor]:
+@primitive("(Tensor x, Tensor target, Tensor? weight, int ignore_index, str reduction, str backend) -> Tensor")
+def picked_loss(x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, backend: str) -> Tensor:
     positions = _Positions(target, weight, ignore_index, accumulator(x.dtype))
     positions.require_below(x.shape[1])
     return positions.reduced(-positions.picked(as_3d(x)) * positions.weights(), reduction)
 
 
 @primitive(
-    "(Tensor g, Tensor target, Tensor? weight, Tensor total, SymInt count, ScalarType dtype, bool channels_last, "
+    "(Tensor g, Tensor target, Tensor? weight, SymInt count, ScalarType dtype, bool channels_last, "
     "int ignore_index, str reduction, str backend) -> Tensor"
 )
 def picked_loss_backward(
     g: Tensor,
     target: Tensor,
     weight: Optional,
-    total: Tensor,
     count: int,
     dtype: torch.dtype,
     channels_last: bool,
@@ -88,18 +85,18 @@ def picked_loss_backward(
     backend: str,
 ) -> Tensor:
     positions = _Positions(target, weight, ignore_index, g.dtype)
-    values = -positions.scales(g, total, reduction) * positions.weights()
+    values = -positions.scales(g, reduction) * positions.weights()
     gradient = module_of(backend).one_hot(positions.classes, values, count, dtype)
     return from_3d(gradient, (target.shape[0], count, *target.shape[1:]), channels_last)
 
 
 @primitive(
     "(Tensor x, Tensor target, Tensor? weight, int ignore_index, float smoothing, str reduction, str backend) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor)"
 )
 def softmax_loss(
     x: Tensor, target: Tensor, weight: Optional, ignore_index: int, smoothing: float, reduction: str, backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Also returns [2, batch, positions]: the largest logit, and the mass over the sum of exponentials."""
     positions = _Positions(target, weight, ignore_index, accumulator(x.dtype))
     if not target.is_floating_point():
@@ -110,14 +107,14 @@ def softmax_loss(
         hit = positions.weights() * (1 - smoothing)
         drop, mass = drop + hit * (top - positions.picked(as_3d(x))), mass + hit
     losses = mass * exponentials.log() + drop if x.shape[1] else drop
-    loss, total = positions.reduced(losses, reduction)
+    loss = positions.reduced(losses, reduction)
     if not x.shape[1] and reduction == "mean":
         loss = loss + math.nan
-    return loss, total, torch.stack((top, mass / exponentials))
+    return loss, torch.stack((top, mass / exponentials))
 
 
 @primitive(
-    "(Tensor g, Tensor x, Tensor target, Tensor? weight, Tensor total, Tensor statistics, int ignore_index, "
+    "(Tensor g, Tensor x, Tensor target, Tensor? weight, Tensor statistics, int ignore_index, "
     "float smoothing, str reduction, str backend) -> Tensor"
 )
 def softmax_loss_backward(
@@ -125,7 +122,6 @@ def softmax_loss_backward(
     x: Tensor,
     target: Tensor,
     weight: Optional,
-    total: Tensor,
     statistics: Tensor,
     ignore_index: int,
     smoothing: float,
@@ -133,10 +129,10 @@ def softmax_loss_backward(
     backend: str,
 ) -> Tensor:
     if torch.is_grad_enabled():  # Saved statistics would count as constants.
-        statistics = softmax_loss.definition(x, target, weight, ignore_index, smoothing, "sum", backend)[2]
+        statistics = softmax_loss.definition(x, target, weight, ignore_index, smoothing, "sum", backend)[1]
     positions = _Positions(target, weight, ignore_index, g.dtype)
     hit = positions.weights() * (0 if target.is_floating_point() else 1 - smoothing)
-    figures = (*statistics.unbind(), positions.classes, hit, positions.scales(g, total, reduction))
+    figures = (*statistics.unbind(), positions.classes, hit, positions.scales(g, reduction))
     gradient = module_of(backend).softmax_gradient(as_3d(x), *_spreading(x, target, weight, smoothing), *figures)
     return from_3d(gradient, x.shape, is_channels_last(x))
 
@@ -148,17 +144,15 @@ def _spreading(
     return probabilities, weight, 1 - smoothing, smoothing / max(x.shape[1], 1)
 
 
-def _save_picked(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_picked(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, target, weight, ignore_index, reduction, backend = inputs
-    ctx.save_for_backward(target, weight, output[1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(target, weight)
     ctx.options = (x.shape[1], x.dtype, is_channels_last(x), ignore_index, reduction, backend)
 
 
-def _picked_derivative(ctx: Any, g: Optional, _: None) -> tuple[Optional, ...]:
+def _picked_derivative(ctx: Any, g: Tensor) -> tuple[Optional, ...]:
     return (
-        None if g is None else picked_loss_backward(g, *ctx.saved_tensors, *ctx.options),
+        picked_loss_backward(g, *ctx.saved_tensors, *ctx.options),
         None,
         None,
         None,
@@ -167,14 +161,14 @@ def _picked_derivative(ctx: Any, g: Optional, _: None) -> tuple[Optional, ...]:
     )
 
 
-def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.options = inputs[3:]
 
 
-def _softmax_derivative(ctx: Any, g: Optional, *_: None) -> tuple[Optional, ...]:
+def _softmax_derivative(ctx: Any, g: Optional, _: None) -> tuple[Optional, ...]:
     gradient = None if g is None else softmax_loss_backward(g, *ctx.saved_tensors, *ctx.options)
     return gradient, None, None, None, None, None, None
 

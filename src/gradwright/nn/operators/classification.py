@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradwright.nn.backends import select
+from gradwright.nn.backends import is_tiny, select
 from gradwright.nn.geometry import accumulator
 from gradwright.nn.operators.arguments import is_autocast, reduction_of
 from gradwright.nn.operators.class_losses import picked_loss, softmax_loss
@@ -20,9 +20,11 @@ def nll_loss(
 ) -> Tensor:
     """See `torch.nn.functional.nll_loss`. A mean with no weight in it is NaN, and its gradient is 0."""
     reduction = reduction_of(size_average, reduce, reduction)
+    if weight is None and input.ndim == 2 and is_tiny(input):  # PyTorch's faults need weights or more dimensions.
+        return torch.nn.functional.nll_loss(input, target, ignore_index=ignore_index, reduction=reduction)
     backend = select(input, target, weight)
     x, classes = _with_classes(input, target)
-    loss = picked_loss(x, classes, _class_weights(x, weight), ignore_index, reduction, backend)[0]
+    loss = picked_loss(x, classes, _class_weights(x, weight), ignore_index, reduction, backend)
     return _finished(loss, input)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwright.nn.backends import select
+from gradwright.nn.backends import is_tiny, select
 from gradwright.nn.operators.take import flat_positions, take
 
 _MASKS = (torch.bool, torch.uint8)
@@ -16,6 +16,9 @@ _ALL = slice(None)
 
 def index(x: Tensor, indices: Any) -> Tensor:
     """`x[indices]`. Where indices repeat, backward adds in a fixed order, and in float32 or wider."""
+    # At this size PyTorch's own backward is one plain loop in the order of the indices.
+    if is_tiny(x) and is_tiny(result := x[indices]):
+        return result
     items = _items(indices)
     if (
         all(isinstance(item, Tensor) and item.dtype is torch.int64 and item.ndim for item in items)
@@ -29,7 +32,7 @@ def index(x: Tensor, indices: Any) -> Tensor:
     if not x.is_cpu:
         tensors = [tensor.to(x.device) for tensor in tensors]
     backend = select(x, *tensors)
-    if len(tensors) > 1:
+    if any(tensor.shape != tensors[0].shape for tensor in tensors[1:]):
         try:
             tensors = torch.broadcast_tensors(*tensors)
         except RuntimeError:

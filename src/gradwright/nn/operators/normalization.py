@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwright.nn import _torch
-from gradwright.nn.backends import select
+from gradwright.nn.backends import module_of, select
 from gradwright.nn.geometry import accumulator
 from gradwright.nn.operators.arguments import is_autocast
 from gradwright.nn.operators.normalize import BATCH, normalize
@@ -82,6 +82,8 @@ def _tracked(
     eps: float,
     over_batch: bool,
 ) -> Tensor:
+    if input.ndim == 1 and not len(input):  # PyTorch takes this as a batch of nothing.
+        return input.clone()
     channels = input.size(1)
     backend = select(input, weight, bias, running_mean, running_var)
     weight, bias = _per_channel(input, weight, "weight"), _per_channel(input, bias, "bias")
@@ -100,16 +102,21 @@ def _tracked(
         return normalize(input, weight, bias, torch.stack((mean, variance)), BATCH, eps, backend)[0]
     output, statistics = normalize(input, weight, bias, None, BATCH if over_batch else channels, eps, backend)
     if input.numel():
-        is_eager = not (torch.compiler.is_compiling() or _torch.is_transformed())
-        statistics = statistics if is_eager else statistics.detach()
-        measured = statistics.unbind() if over_batch else statistics.view(4, -1, channels).mean(1).unbind()
-        for running, wide, new in ((running_mean, mean, measured[0]), (running_var, variance, measured[3])):
-            # As in PyTorch, autograd is not told, or a checkpoint that holds the statistics would refuse to run.
-            target = running.data if is_eager else running
-            if wide is running:
-                target.lerp_(new, momentum)
-            else:
-                target.copy_(wide.lerp(new, momentum).view(running.shape))
+        measured = statistics if over_batch else statistics.view(4, -1, channels).mean(1)
+        is_tracing = torch.compiler.is_compiling() or _torch.is_transformed()
+        is_direct = backend == "numba" and mean is running_mean and variance is running_var
+        if (
+            is_direct
+            and not (is_tracing or _torch.count_dispatch_modes())
+            and mean.is_contiguous()
+            and variance.is_contiguous()
+        ):
+            module_of(backend).track(mean, variance, measured, momentum)
+        else:
+            for running, wide, row in ((running_mean, mean, 0), (running_var, variance, 3)):
+                # As in PyTorch, autograd is not told, or a checkpoint that holds the statistics would refuse to run.
+                target = running if is_tracing else running.data
+                target.copy_(wide.lerp(measured[row].detach(), momentum).view(running.shape))
     return output
 
 

@@ -15,7 +15,9 @@ def out_of_bounds(size: int, dim: int) -> str:
     return f"index {{}} is out of bounds for dimension {dim} with size {size}"
 
 
-@primitive("(Tensor index, Tensor? outer, SymInt size, int dim, str backend) -> Tensor", opaque=True)
+@primitive(
+    "(Tensor index, Tensor? outer, SymInt size, int dim, str backend) -> Tensor", opaque=True, takes_gradient=False
+)
 def flat_positions(index: Tensor, outer: Tensor | None, size: int, dim: int, backend: str) -> Tensor:
     """The positions so far, extended by one more dimension. Nothing is read until every index is known to fit."""
     is_outside = (index < -size) | (index >= size)

@@ -1,6 +1,6 @@
 """Forward plus backward of `gradwright.nn`, beside eager PyTorch and `torch.compile`.
 
-    python benchmarks/operators.py [large|tiny|memory|step] [--dtype bfloat16] [--device cuda] [--only WORD]
+python benchmarks/drop_ins.py [large|tiny|memory|step] [--dtype bfloat16] [--device cuda] [--only WORD]
 """
 
 import argparse
@@ -66,7 +66,9 @@ def workloads(size, dtype, device):
 
     found = {
         "cross_entropy, vocabulary": partial(classes, "cross_entropy", pick((1021, 50257), (8, 10)), 3),
-        "cross_entropy, spatial, smoothed": partial(classes, "cross_entropy", pick((8, 21, 257, 255), (2, 3, 4, 5)), 3, label_smoothing=0.1),
+        "cross_entropy, spatial, smoothed": partial(
+            classes, "cross_entropy", pick((8, 21, 257, 255), (2, 3, 4, 5)), 3, label_smoothing=0.1
+        ),
         "nll_loss": partial(classes, "nll_loss", pick((2048, 32000), (8, 10)), 1),
         "smooth_l1_loss": partial(smooth_l1, pick((3001, 3001), (8, 10))),
     }
@@ -88,7 +90,9 @@ def step(forward, leaves, order):
     if order == 1:
         return lambda: torch.autograd.grad(forward(), leaves, g)
     v = torch.randn_like(leaves[0])
-    return lambda: torch.autograd.grad(torch.autograd.grad(forward(), leaves[0], g, create_graph=True), [g, *leaves[:2]], v)
+    return lambda: torch.autograd.grad(
+        torch.autograd.grad(forward(), leaves[0], g, create_graph=True), [g, *leaves[:2]], v
+    )
 
 
 def liger(name):
@@ -97,7 +101,9 @@ def liger(name):
     if name == "cross_entropy, vocabulary":  # It overwrites the logits, so they drift; the time is the same.
         return types.SimpleNamespace(cross_entropy=functional.liger_cross_entropy)
     if name == "group_norm":
-        return types.SimpleNamespace(group_norm=lambda x, groups, w, b: functional.liger_group_norm(x, w, b, len(w), groups, 1e-5))
+        return types.SimpleNamespace(
+            group_norm=lambda x, groups, w, b: functional.liger_group_norm(x, w, b, len(w), groups, 1e-5)
+        )
     return None
 
 
@@ -114,7 +120,10 @@ def large(chosen, options):
     for name, build in chosen.items():
         call, leaves, order, passes = build()
         torch.compiler.reset()
-        jobs = {"eager": step(partial(call, PYTORCH), leaves, order), "gradwright": step(partial(call, OURS), leaves, order)}
+        jobs = {
+            "eager": step(partial(call, PYTORCH), leaves, order),
+            "gradwright": step(partial(call, OURS), leaves, order),
+        }
         if order == 1:  # torch.compile offers no second order
             jobs["compiled"] = step(torch.compile(partial(call, PYTORCH)), leaves, order)
         if has_liger and (namespace := liger(name)):
@@ -131,7 +140,9 @@ def tiny(chosen, options):
     print(markdown_header(["µs", "eager", "gradwright", "Ratio"]))
     for name, build in chosen.items():
         call, leaves, order, _ = build()
-        eager, ours = side_by_side({ns: step(partial(call, space), leaves, order) for ns, space in enumerate((PYTORCH, OURS))}, rounds=15).values()
+        eager, ours = side_by_side(
+            {ns: step(partial(call, space), leaves, order) for ns, space in enumerate((PYTORCH, OURS))}, rounds=15
+        ).values()
         print(markdown_row([name, f"{eager * 1e6:.0f}", f"{ours * 1e6:.0f}", f"{eager / ours:.2f}x"]), flush=True)
 
 
@@ -151,8 +162,24 @@ def memory(chosen, options):
         return
     print(markdown_header(["MiB", "eager", "gradwright"]))
     for name in chosen:
-        command = ["env", "MALLOC_MMAP_THRESHOLD_=65536", sys.executable, __file__, "memory", "--dtype", options.dtype, "--only", name, "--side"]
-        print(markdown_row([name, *(subprocess.check_output([*command, side], text=True).strip() for side in ("eager", "ours"))]), flush=True)
+        command = [
+            "env",
+            "MALLOC_MMAP_THRESHOLD_=65536",
+            sys.executable,
+            __file__,
+            "memory",
+            "--dtype",
+            options.dtype,
+            "--only",
+            name,
+            "--side",
+        ]
+        print(
+            markdown_row(
+                [name, *(subprocess.check_output([*command, side], text=True).strip() for side in ("eager", "ours"))]
+            ),
+            flush=True,
+        )
 
 
 def training(chosen, options):

@@ -1,0 +1,205 @@
+"""Puts each custom function and custom operator to the oracle, on what it really saw."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwright import _torch
+from gradwright.auditing.operators import Watcher, nonfinite_fault, signature, snapshot
+from gradwright.auditing.places import Place
+from gradwright.case.case import Broken, Case, Refused
+from gradwright.case.operand import Operand
+from gradwright.case.subject import autocast_state, flatten
+from gradwright.case.survey import surveyed
+from gradwright.case.tensors import tensors_in
+from gradwright.engine import examine
+from gradwright.exam import Settings
+from gradwright.report.model import OperatorOutcome
+
+_KEPT_IN_MEMORY = 1 << 14  # elements; a larger input waits for backward on disk, so memory does not grow with depth
+
+
+@dataclass
+class _Call:
+    """One call, from its forward to its backward."""
+
+    function: Callable[..., Any]
+    load: Callable[[], tuple[Any, Any]]  # gives its arguments as they were
+    autocast: list[tuple[str, torch.dtype]]
+    outputs: list[int | None]  # for each output tensor, its place among the node's grad_outputs
+    communicates: bool
+
+
+class Interceptor:
+    def __init__(self, watcher: Watcher, folder: Path) -> None:
+        self._watcher, self._ledger, self._places = watcher, watcher.ledger, watcher.places
+        self._files = (folder / f"{number}.pt" for number in count())
+        self._done: set[Any] = set()
+        self._is_judging = False
+        self._is_open = True
+
+    def close(self) -> None:
+        """Hooks stay on any graph that outlives the audit, and must then do nothing."""
+        self._is_open = False
+
+    def __call__(self, cls: type, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+        if self._is_judging or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return run()
+        place = self._places.here()
+        self._places.remember(_torch.next_node_number(), place)
+        function, args, kwargs = _torch.wrapped_operator(cls, args) or (cls.apply, args, {})  # type: ignore[attr-defined]
+        is_operator = isinstance(function, _torch.Operator)
+        if cls.__name__ == "CompiledFunction":
+            self._ledger.compiled[place.module or place.source or "the model"] = None
+        tensors = tensors_in((args, kwargs))
+        # PyTorch's own are plumbing, such as checkpoints and hooks. What runs inside them is watched all the same.
+        if (cls.__module__.startswith("torch.") and not is_operator) or not any(x.requires_grad for x in tensors):
+            return run()
+
+        name = str(function) if is_operator else cls.__name__
+        with _torch.without_modes():
+            outcome = self._ledger.operator(name, tensors)
+            outcome.count += not is_operator  # The watcher counts an operator.
+            # Once for each module and line, since one module's values can be wrong where another's are right.
+            key = (name, place, signature((args, tuple(kwargs.values()))))
+            if (
+                place.is_ignored
+                or self._places.ignores(cls, name)
+                or (is_operator and self._ignores_operator(function))
+            ):
+                self._ledger.unjudged(outcome, "it is ignored")
+                self._done.add(key)
+            load = None if key in self._done else self._set_aside((args, kwargs))
+        collectives = self._watcher.collectives
+        result = run()
+        outputs = tensors_in(result)
+        node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
+        if node is not None:
+            positions = [output.output_nr if output.grad_fn is node else None for output in outputs]
+            call = load and _Call(function, load, autocast_state(), positions, collectives != self._watcher.collectives)
+            self._watch_backward(node, function, call or None, key, outcome, place)
+        return result
+
+    def _ignores_operator(self, op: _torch.Operator) -> bool:
+        return self._places.ignores(op, op.name()) or self._places.ignores(op.overloadpacket, str(op.overloadpacket))
+
+    def _set_aside(self, arguments: Any) -> Callable[[], Any]:
+        leaves, structure = _torch.tree_flatten(arguments)
+        operands = {id(x): Operand.of("", x, "argument") for x in leaves if isinstance(x, Tensor)}
+        waiting: dict[int, tuple[Path, torch.device]] = {}
+        for key, operand in operands.items():
+            if operand.value.numel() > _KEPT_IN_MEMORY:
+                waiting[key] = (next(self._files), operand.value.device)
+                torch.save(operand.value.to("cpu", copy=True), waiting[key][0])
+            operands[key] = operand.but(value=torch.empty(0) if key in waiting else operand.value.clone())
+        keys = [id(x) if isinstance(x, Tensor) else None for x in leaves]
+        constants = [None if isinstance(x, Tensor) else x for x in leaves]
+
+        def load() -> Any:
+            values = {key: torch.load(path).to(device) for key, (path, device) in waiting.items()}
+            tensors = {
+                k: o.but(value=values.get(k, o.value)).fresh().requires_grad_(o.requires_grad)
+                for k, o in operands.items()
+            }
+            return _torch.tree_unflatten([c if k is None else tensors[k] for k, c in zip(keys, constants)], structure)
+
+        return load
+
+    def _watch_backward(
+        self, node: Any, function: Any, call: _Call | None, key: Any, outcome: OperatorOutcome, place: Place
+    ) -> None:
+        watcher, seen = self._watcher, []
+
+        def before(grad_outputs: tuple[Tensor | None, ...]) -> None:
+            if self._is_open and call is not None and key not in self._done:
+                with _torch.without_modes():
+                    seen[:] = [snapshot(grad_outputs), watcher.collectives, watcher.accumulations]
+
+        def after(gradients: tuple[Tensor | None, ...], grad_outputs: tuple[Tensor | None, ...]) -> None:
+            if not self._is_open:
+                return
+            with self._judging():
+                copies = seen[0] if seen else None
+                if not watcher.tracer.is_done:  # A kernel that is no operator can make a NaN unseen.
+                    blame = partial(self._blame, call, function, copies, outcome, place)
+                    watcher.tracer.observe_unexplained(grad_outputs, tensors_in(gradients), blame)
+                if call is None or not seen:
+                    return
+                if call.communicates or seen[1] != watcher.collectives:
+                    self._ledger.unjudged(outcome, "it talks to other processes")
+                elif seen[2] != watcher.accumulations:
+                    self._ledger.unjudged(outcome, "its backward writes to .grad itself")
+                elif not self._judge(call, seen[0], outcome, place):
+                    seen.clear()
+                    return
+                self._done.add(key)
+                seen.clear()
+
+        node.register_prehook(before)
+        node.register_hook(after)
+
+    @contextmanager
+    def _judging(self) -> Iterator[None]:
+        self._is_judging = True
+        try:
+            with _torch.without_modes(), warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            self._is_judging = False
+
+    @contextmanager
+    def _case(self, call: _Call, grad_outputs: Any) -> Iterator[Case]:
+        args, kwargs = call.load()
+        with surveyed(call.function, args, kwargs, autocast=call.autocast) as case:
+            grads = [None if position is None else grad_outputs[position] for position in call.outputs]
+            yield case.but(
+                cotangents=tuple(None if g is None else Operand.of("grad_output", g, "grad_output") for g in grads)
+            )
+
+    def _judge(self, call: _Call, grad_outputs: Any, outcome: OperatorOutcome, place: Place) -> bool:
+        """False where this call could show nothing, so that the next one gets its turn."""
+        if not any(g is not None and g.isfinite().all() and g.any() for g in grad_outputs):
+            self._ledger.unjudged(outcome, "its grad_output is zero or not finite")
+            return False
+        try:
+            with self._case(call, grad_outputs) as case:
+                examination = examine(case, Settings(), ["gradient"])
+                for check, fault in examination.faults:
+                    if fault.symptom == "raises":  # The real backward ran, so it needs something that a copy lacks.
+                        raise Refused(fault.message)
+                    self._ledger.failed(outcome, check, fault, place, per_module=True)
+        except (Refused, Broken) as refusal:
+            self._ledger.unjudged(outcome, f"it does not run on copies of its arguments ({refusal})")
+            return True
+        if examination.undecided:
+            self._ledger.unjudged(outcome, examination.undecided)
+            self._ledger.undecided.append(outcome.name)
+        elif not examination.faults:
+            outcome.note = "" if outcome.status == "unjudged" else outcome.note
+            self._ledger.passed(outcome, in_backward=True)
+        return True
+
+    def _blame(
+        self, call: _Call | None, function: Any, grad_outputs: Any, outcome: OperatorOutcome, place: Place, is_nan: bool
+    ) -> Callable[[], None]:
+        def report() -> None:
+            with self._judging(), ExitStack() as stack:
+                if call is not None and grad_outputs is not None:
+                    case = stack.enter_context(self._case(call, grad_outputs))
+                else:  # Only the inputs of a first call are kept.
+                    case = Case(flatten(function, (), {})[0], ())
+                self._ledger.failed(outcome, "nonfinite", nonfinite_fault(case, is_nan, "finite gradient"), place, True)
+                if not case.operands:
+                    self._ledger.findings[
+                        -1
+                    ].repro = "# Its inputs were not kept. Start the audit at this step to get a script.\n"
+
+        return report
