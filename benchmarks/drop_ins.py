@@ -110,7 +110,7 @@ def liger(name):
 def large(chosen, options):
     source = torch.ones(1 << 26, device=options.device)
     target = torch.empty_like(source)
-    bandwidth = 2 * source.nbytes / side_by_side({"copy": lambda: target.copy_(source)})["copy"]
+    bandwidth = 2 * source.nbytes / side_by_side({"copy": partial(target.copy_, source)})["copy"]
     del source, target
     has_liger = options.device == "cuda" and find_spec("liger_kernel")
     peers = ["eager", "compiled"] + ["Liger"] * bool(has_liger)

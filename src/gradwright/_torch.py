@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -174,3 +174,13 @@ def wrapped_operator(cls: type, args: tuple[Any, ...]) -> tuple[Operator, tuple[
     if hasattr(args[-1], "input_spec"):  # It takes lists of tensors.
         args = tuple(tree_unflatten(list(args[:-1]), args[-1].input_spec))
     return op, args[:-1], args[-1].keyword_only_args
+
+
+@contextmanager
+def ordinary_dispatch() -> Iterator[None]:
+    """Inside a mode, PyTorch skips the layers that decompose `to` and resolve a lazy conjugate. This brings them back."""
+    keys: Any = torch._C.DispatchKey
+    with ExitStack() as stack, torch.no_grad():
+        for key in (keys.AutogradFunctionality, keys.Conjugate, keys.Negative, keys.ZeroTensor):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield

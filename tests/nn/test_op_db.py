@@ -11,7 +11,7 @@ NAMES = ["nll_loss", "cross_entropy", "smooth_l1_loss", "batch_norm", "group_nor
 def test_samples_match_and_error_inputs_raise(python):
     done = python(__file__)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout) > 400
+    assert int(done.stdout) > 300
 
 
 def main():

@@ -172,9 +172,10 @@ class Interceptor:
         try:
             with self._case(call, grad_outputs) as case:
                 examination = examine(case, Settings(), ["gradient"])
-                for check, fault in examination.faults:
+                for _, fault in examination.faults:
                     if fault.symptom == "raises":  # The real backward ran, so it needs something that a copy lacks.
                         raise Refused(fault.message)
+                    check = {"nonfinite": "nonfinite", "imprecise": "precision"}.get(fault.symptom, "gradient")
                     self._ledger.failed(outcome, check, fault, place, per_module=True)
         except (Refused, Broken) as refusal:
             self._ledger.unjudged(outcome, f"it does not run on copies of its arguments ({refusal})")

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwright import _torch
@@ -24,6 +25,10 @@ NONFINITE_CAUSE = (
     "It divides by zero, overflows or leaves its domain here, and the result reaches a gradient. Clamp its input or "
     "add an epsilon, also in a branch of `where` that is not taken."
 )
+_MOVERS = frozenset(
+    "clone cat stack relu relu_ threshold_backward where masked_fill fill_ zero_ zeros_like ones_like index "
+    "index_select embedding bernoulli_ neg constant_pad_nd slice_backward select_backward tanh sigmoid".split()
+)
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
@@ -34,9 +39,16 @@ def signature(value: Any) -> Any:
             return value.shape, value.stride(), value.dtype, value.device, value.storage_offset() > 0
         except RuntimeError:  # It is sparse or nested.
             return value.layout, value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(signature, value))
-    return value if isinstance(value, int | str) else type(value)
+    return value if isinstance(value, (int, str)) else type(value)
+
+
+def _only_moves(name: str, result: Any) -> bool:
+    """Whether the call cannot make a NaN or an infinity, so that its result needs no look while there is none about."""
+    if name in ("_to_copy", "copy_"):
+        return result.dtype != torch.float16
+    return name in _MOVERS
 
 
 def snapshot(arguments: Any) -> Any:
@@ -55,7 +67,7 @@ class Watcher(_torch.OperatorMode):
         self.ledger, self.places, self.tracer = ledger, places, Tracer()
         self.collectives = 0  # calls so far
         self.accumulations = 0  # operator calls so far that wrote to a .grad
-        self._seen: dict[Any, tuple[OperatorOutcome, bool]] = {}
+        self._seen: dict[Any, tuple[OperatorOutcome, bool, bool]] = {}
         self._process = os.getpid()
 
     def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,9 +85,9 @@ class Watcher(_torch.OperatorMode):
             known = self._seen[key]
         else:
             result = op(*args, **kwargs)
-        outcome, computes = known
+        outcome, carries, creates = known
         outcome.count += 1
-        if computes and not self.tracer.is_done:
+        if (creates or (carries and not self.tracer.is_idle)) and not self.tracer.is_done:
             read = (args, {name: value for name, value in kwargs.items() if name != "out"})
             self.tracer.observe(read, tensors_in(result), lambda is_nan: self._blame(outcome, op, args, kwargs, is_nan))
         return result
@@ -88,14 +100,14 @@ class Watcher(_torch.OperatorMode):
         before = snapshot((args, kwargs)) if not reason and _torch.written_names(op) else (args, kwargs)
         result = op(*args, **kwargs)
         outcome = self.ledger.operator(str(op), tensors_in((args, kwargs)) or tensors_in(result))
-        computes = op.namespace not in _COLLECTIVES and not (op.is_view or name in ALLOCATORS or name == "_unsafe_view")
-        self._seen[key] = (outcome, computes)
+        carries = op.namespace not in _COLLECTIVES and not (op.is_view or name in ALLOCATORS or name == "_unsafe_view")
+        self._seen[key] = (outcome, carries, carries and not _only_moves(name, result))
         if reason:
             if outcome.status == "unjudged" and not outcome.note:
                 self.ledger.unjudged(outcome, reason)
             return result
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), _torch.ordinary_dispatch():
                 found = replay.replay(op, *before, result)
         except (Refused, Broken) as refusal:
             self.ledger.unjudged(outcome, str(refusal))
@@ -105,7 +117,8 @@ class Watcher(_torch.OperatorMode):
         elif place.is_ignored:
             self.ledger.unjudged(outcome, "it is ignored")
         else:
-            self.ledger.failed(outcome, *found, place)
+            with _torch.ordinary_dispatch():
+                self.ledger.failed(outcome, *found, place)
         return result
 
     def _blame(

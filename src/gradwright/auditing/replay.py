@@ -1,14 +1,16 @@
 """Hold one call of a built-in operator to its result on contiguous float64 copies on the CPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradwright import _torch
 from gradwright.case.case import Case, Refused, Result
 from gradwright.case.survey import surveyed
-from gradwright.case.tensors import epsilon, is_inexact, tensors_in, wide_dtype
+from gradwright.case.tensors import dense, epsilon, is_inexact, tensors_in, wide_dtype
 from gradwright.case.undefined import ALLOCATORS, FOLLOW_MEMORY, UNSPECIFIED
 from gradwright.case.widening import is_random
 from gradwright.errors import describe
@@ -19,6 +21,7 @@ from gradwright.oracle.twin import Twin
 from gradwright.variations import layouts
 
 _SLACK = 0.4  # One operator on exact inputs rounds far less often than a whole function does.
+_PART = 1 << 18
 _CAUSES = {
     "layout": "The operator misreads this memory layout, and is right on contiguous tensors. Call .contiguous() on its "
     "input and its gradient, or keep the model in one memory format.",
@@ -46,27 +49,43 @@ def why_not(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def replay(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> tuple[str, Fault] | None:
     """The check that the call fails, and how. The arguments are as they were before it. Raises `Refused`."""
+    if result is None:  # It only writes to its arguments.
+        raise Refused("it returns nothing to compare")
+    unit = rounding_unit(max((epsilon(x.dtype) for x in tensors_in((args, kwargs, result))), default=0)) * _SLACK
+    if all(_agrees(op, part, kwargs, found, unit) for part, found in _parts(op, args, result)):
+        return None
+    return _confirmed(op, args, kwargs)
+
+
+def _parts(op: _torch.Operator, args: tuple[Any, ...], result: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """A large pointwise call a few rows at a time, since fresh memory in float64 costs more than the arithmetic."""
+    is_pointwise = torch.Tag.pointwise in op.tags or _torch.operator_name(op) == "_to_copy"
+    if not is_pointwise or not isinstance(result, Tensor) or result.numel() <= _PART or "out" in _torch.written_names(op):
+        yield args, result
+        return
+    dim = max(range(result.ndim), key=lambda dim: (result.shape[dim] * _PART >= 4 * result.numel(), result.stride(dim)))
+    step = max(1, _PART * result.shape[dim] // result.numel())
+    for start in range(0, result.shape[dim], step):
+        rows = (dim, start, min(step, result.shape[dim] - start))
+        part = tuple(x.expand_as(result).narrow(*rows) if isinstance(x, Tensor) and x.ndim else x for x in args)
+        yield part, result.narrow(*rows)
+
+
+def _agrees(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, unit: float) -> bool:
     try:
         wide_args, wide_kwargs = _torch.tree_map(_for_float64, (args, kwargs))
         wide = op(*wide_args, **wide_kwargs)
     except Exception as error:
         raise Refused(f"it does not run in float64 on the CPU ({describe(error)})") from error
-    if result is None:  # It only writes to its arguments.
-        raise Refused("it returns nothing to compare")
-    found, expected = _torch.tree_leaves(result), _torch.tree_leaves(wide)
-    pairs = [(a, b) for a, b in zip(found, expected) if isinstance(a, Tensor) and isinstance(b, Tensor)]
-    dtypes = [tensor.dtype for tensor in tensors_in((args, kwargs, result))]
-    unit = rounding_unit(max(map(epsilon, dtypes), default=0)) * _SLACK
-    if not any(
-        a.shape == b.shape and a.layout == torch.strided and compare(a, b, unit, nonfinite="neither") for a, b in pairs
-    ):
-        return None
-    del wide, wide_args, wide_kwargs, expected, pairs
-    return _confirmed(op, args, kwargs)
+    del wide_args, wide_kwargs
+    pairs = [pair for pair in zip(_torch.tree_leaves(result), _torch.tree_leaves(wide)) if len(tensors_in(pair)) == 2]
+    return not any(a.shape == b.shape and compare(dense(a), dense(b), unit, nonfinite="neither") for a, b in pairs)
 
 
 def _for_float64(value: Any) -> Any:
     if isinstance(value, Tensor):
+        if value.is_floating_point() and value.numel() > 1 << 19:  # NumPy asks for huge pages, which fault in faster.
+            return torch.from_numpy(np.empty(value.shape)).copy_(value.detach().cpu())
         return value.detach().to("cpu", wide_dtype(value.dtype), copy=True, memory_format=torch.contiguous_format)
     if isinstance(value, torch.dtype):
         return wide_dtype(value)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_BLOCK = 1 << 17  # elements handled at once, so that temporaries stay small and in the cache
+
 
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
@@ -48,6 +50,10 @@ def from_reals(row: Tensor, like: Tensor) -> Tensor:
     return shaped if like.is_cpu else shaped.to(like.device)
 
 
+def blocks(*rows: Tensor) -> list[tuple[Tensor, ...]]:
+    return [rows] if len(rows[0]) <= _BLOCK else list(zip(*(row.split(_BLOCK) for row in rows)))
+
+
 def real_count(tensor: Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
 
@@ -82,7 +88,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in nested sequences, mappings and dataclasses, in order."""
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     if isinstance(value, Mapping):
         return tensors_in(list(value.values()))

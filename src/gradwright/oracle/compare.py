@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwright.case.tensors import epsilon, is_inexact, norm, reals
+from gradwright.case.tensors import blocks, epsilon, is_inexact, norm, real_count, reals
 from gradwright.fault import Sample, Sampler, as_matrix
 
 ROUNDINGS = 8  # how many typical rounding errors a whole tensor may be off by; one element may be off by twice that
@@ -59,11 +59,11 @@ def compare(
         return None
     # Below its smallest normal number a dtype loses digits, and some devices flush to zero.
     underflow = torch.finfo(found.dtype).tiny * (epsilon(found.dtype) if found.dtype == torch.float16 else 1)
-    a, b = reals(found), reals(expected)
-    size = norm(b)
-    if math.isfinite(size) and torch.dist(a, b).item() <= 2 * ROUNDINGS * unit * size / math.sqrt(len(b) + 3):
+    if _is_plainly_close(found, expected, unit, noise if isinstance(noise, float) else 0.0):
         return None
 
+    a, b = reals(found), reals(expected)
+    size = norm(b)
     error = (a - b).abs_()
     mismatched = None
     if not math.isfinite(norm(error)):
@@ -89,6 +89,22 @@ def compare(
     if not is_broad and not excess.max() > 1:
         return None
     return Gap(a, b, excess.mul_(4) if is_broad else excess, is_broad, distance / size if size else math.inf)
+
+
+def _is_plainly_close(found: Tensor, expected: Tensor, unit: float, noise: float) -> bool:
+    """The usual answer, found a block at a time with no large temporary."""
+    distance = size = worst = 0.0
+    for a, b in blocks(reals(found, found.real.dtype), reals(expected, expected.real.dtype)):
+        error = a.to(torch.float64, copy=True).sub_(b := b.double())
+        part, extent = norm(error), norm(b)
+        distance, size = math.hypot(distance, part), math.hypot(size, extent)
+        if not math.isfinite(distance + size):
+            return False
+        if part > ROUNDINGS * unit * extent / math.sqrt(len(b)):
+            part = error.abs_().sub_(b.abs(), alpha=2 * ROUNDINGS * unit).max().item()
+        worst = max(worst, part)
+    typical = unit * size / math.sqrt(count := real_count(expected)) + noise
+    return distance <= ROUNDINGS * typical * math.sqrt(count) and worst <= 2 * ROUNDINGS * typical
 
 
 def relative_distance(found: list[Tensor], expected: list[Tensor]) -> float:

@@ -16,13 +16,12 @@ from torch import Tensor
 
 from gradwright.case.case import Refused, Result
 from gradwright.case.draws import Draws
-from gradwright.case.tensors import all_finite, epsilon, from_reals, magnitude, norm, real_count, reals
+from gradwright.case.tensors import all_finite, blocks, epsilon, from_reals, magnitude, norm, real_count, reals
 
 Direction = dict[int, Tensor]  # a float32 row for each operand that moves
 Moves = dict[int, tuple[Tensor, float]]  # the same, each with its scale
 SIGMAS = 4
 FINEST = 1e-6  # no relative mismatch below this is pursued: constants in right code have few more digits
-_BLOCK = 1 << 17  # elements handled at once, so that temporaries stay small and in the cache
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,8 @@ class Point:
     @cached_property
     def output_size(self) -> float:
         """The norm of the weighted outputs."""
-        blocks = _blocks(self._weights, self._centre)
-        return math.hypot(*(norm((u * y).nan_to_num_(0, 0, 0)) for u, y in blocks))
+        pairs = blocks(self._weights, self._centre)
+        return math.hypot(*(norm((u * y).nan_to_num_(0, 0, 0)) for u, y in pairs))
 
     @cached_property
     def has_weight(self) -> bool:
@@ -106,7 +105,7 @@ class Point:
         ):  # Where the plain central difference agrees, nothing needs explaining.
             claimed, shares = _claimed(self.claim, moves)
             size = math.hypot(*shares.values())
-            measured = sum(torch.dot(u, a - b).item() for u, a, b in _blocks(self._weights, ahead, behind)) / (2 * h)
+            measured = sum(torch.dot(u, a - b).item() for u, a, b in blocks(self._weights, ahead, behind)) / (2 * h)
             threshold = FINEST * size + SIGMAS * self._output_epsilon(ahead) * self.output_size / h
             if plain or abs(claimed - measured) <= threshold:
                 return Trial(step, claimed, measured, threshold, size, shares, scale=scale)
@@ -199,7 +198,7 @@ def _claimed(claim: Result, moves: Moves) -> tuple[float, dict[int, float]]:
     for index, (row, scale) in moves.items():
         gradient = claim.gradients[index]
         squares = 0.0
-        for g, v in _blocks(reals(gradient, gradient.real.dtype), row):
+        for g, v in blocks(reals(gradient, gradient.real.dtype), row):
             terms = g.double() * v
             part = terms.sum().item()
             if not math.isfinite(part):
@@ -212,7 +211,3 @@ def _claimed(claim: Result, moves: Moves) -> tuple[float, dict[int, float]]:
 
 def _joined(tensors: list[Tensor]) -> Tensor:
     return reals(tensors[0]) if len(tensors) == 1 else torch.cat([torch.zeros(0).double(), *map(reals, tensors)])
-
-
-def _blocks(*rows: Tensor) -> list[tuple[Tensor, ...]]:
-    return [rows] if len(rows[0]) <= _BLOCK else list(zip(*(row.split(_BLOCK) for row in rows)))

@@ -17,14 +17,14 @@ from gradwright.oracle.noise import nudged
 
 def narrow_down(direction: Direction, strength: Callable[[Direction], float]) -> Direction:
     """Halve the support of a direction while one half still shows the mismatch, which has a strength above 1."""
-    whole = strength(direction)
+    whole, shown = strength(direction), direction
     while (halves := _halves(direction)) is not None:
         first = strength(halves[0])
         second = 0.0 if first > max(1, whole / 2) else strength(halves[1])
-        if max(first, second) <= 1:
-            break
         direction, whole = (halves[0], first) if first >= second else (halves[1], second)
-    return direction
+        if whole > 1:  # It may dip below and come back, as the elements that drown it drop out.
+            shown = direction
+    return shown
 
 
 def _halves(direction: Direction) -> tuple[Direction, Direction] | None:
@@ -128,7 +128,8 @@ def is_negligible(fault: Fault, floor: float, absolute: float) -> bool:
     assert fault.found is not None and fault.expected is not None and fault.like is not None
     gradient = reals(fault.like).nan_to_num(0, 0, 0)
     typical = norm(gradient) / math.sqrt(len(gradient))
-    return abs(fault.found - fault.expected) <= absolute + floor * max(abs(fault.found), abs(fault.expected), typical)
+    allowed = absolute + floor * max(abs(fault.found), abs(fault.expected)) + min(floor, 1e-5) * typical
+    return abs(fault.found - fault.expected) <= allowed
 
 
 def _sampler(point: Point, index: int, step: Step, plain: bool) -> Sampler:

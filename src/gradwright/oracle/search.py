@@ -1,6 +1,7 @@
 """Which directions to difference along at one point, and when a mismatch counts."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -93,6 +94,9 @@ class Search:
             if fault and self._is_real(fault):
                 raise Wrong(fault)
             self.is_clouded = True
+            suspect = outcome.suspect
+            if outcome.best is None and suspect.mismatch <= max(self._tolerance[1], error_floor(self.users)) * suspect.size:
+                outcome = Climb(replace(suspect, threshold=suspect.mismatch), None, suspect.mismatch / suspect.size / _MARGIN_OF_THREE)
         if outcome.best and outcome.best.size and outcome.sharpness < 0.1:
             self._memory.setdefault(self.users.order, (outcome.best.step, outcome.sharpness))
         return outcome
