@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -184,3 +185,10 @@ def ordinary_dispatch() -> Iterator[None]:
         for key in (keys.AutogradFunctionality, keys.Conjugate, keys.Negative, keys.ZeroTensor):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+OPERATOR_DATABASE = "torch.testing._internal.common_methods_invocations"
+
+
+def operator_databases() -> tuple[Any, Any]:
+    return import_module(OPERATOR_DATABASE).op_db, import_module("torch.testing._internal.common_modules").module_db

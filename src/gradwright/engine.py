@@ -10,7 +10,7 @@ from gradwright.case.case import Broken, Case, Refused
 from gradwright.checks import CHECKS
 from gradwright.exam import Exam, Settings, Skip, is_not_offered
 from gradwright.fault import Fault
-from gradwright.merge import grouped
+from gradwright.merge import Group, grouped
 from gradwright.report.model import CheckOutcome, Report
 
 COARSEST = 0.2  # a pass that would have missed a larger relative error than this means nothing
@@ -25,14 +25,16 @@ class Examination:
     resolution: float | None = None
     undecided: str = ""
 
+    def groups(self) -> list[Group]:
+        return grouped(self.faults, vars(self.exam).get("small", self.exam.example).variation)
+
     def report(self, subject: str, imports: tuple[str, ...] = ()) -> Report:
         report = Report(subject, checks=self.outcomes, resolution=self.resolution, undecided=self.undecided)
         report.seed, report.torch_version = self.exam.example.seed, str(torch.__version__)
         if self.faults:
             from gradwright.report.explain import to_finding
 
-            plain = vars(self.exam).get("small", self.exam.example).variation
-            report.findings = [to_finding(g.check, g.fault, g.also, imports) for g in grouped(self.faults, plain)]
+            report.findings = [to_finding(g.check, g.fault, g.also, imports) for g in self.groups()]
             report.undecided = ""
         return report
 

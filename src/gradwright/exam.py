@@ -39,6 +39,7 @@ class Settings:
     order: int = 2
     reference: Callable[..., Any] | None = None
     compile: bool = False
+    vary: bool = True  # False keeps `device` to the example as given
     tolerance: tuple[float, float] = (0.0, 0.0)  # absolute and relative, for callers of `gradcheck` who ask for one
 
 
@@ -60,7 +61,7 @@ class Exam:
     @cached_property
     def small(self) -> Case:
         """The example, shrunk if it is large."""
-        return sizes.shrunk(self.example)
+        return sizes.shrunk(self.example) if self.settings.vary else self.example
 
     @cached_property
     def small_result(self) -> Result:

@@ -41,7 +41,7 @@ class Worker:
 
     def __init__(self, imports: Sequence[str] = (), threads: int | None = None, quiet: bool = False) -> None:
         self._setup = (list(imports), threads)
-        self._quiet = quiet
+        self._quiet, self._is_stopped = quiet, False
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -51,6 +51,8 @@ class Worker:
         self.close()
 
     def start(self) -> None:
+        if self._is_stopped:
+            raise ChildProcessError("The worker was stopped.")
         if self._process is None:
             self._pipe, theirs = Pipe()
             program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({theirs.fileno()})"
@@ -68,6 +70,12 @@ class Worker:
             process.kill()
             process.wait()
             self._pipe.close()
+
+    def stop(self) -> None:
+        """From any thread: end the child, and start no other."""
+        self._is_stopped = True
+        if (process := self._process) is not None:
+            process.kill()
 
     def run(self, work: Work[T], timeout: float | None = None, on_news: Tell = lambda news: None) -> T:
         """`work` takes a function through which it sends news, such as the check that it has reached."""

@@ -26,8 +26,30 @@ NONFINITE_CAUSE = (
     "add an epsilon, also in a branch of `where` that is not taken."
 )
 _MOVERS = frozenset(
-    "clone cat stack relu relu_ threshold_backward where masked_fill fill_ zero_ zeros_like ones_like index "
-    "index_select embedding bernoulli_ neg constant_pad_nd slice_backward select_backward tanh sigmoid".split()
+    [
+        "clone",
+        "cat",
+        "stack",
+        "relu",
+        "relu_",
+        "threshold_backward",
+        "where",
+        "masked_fill",
+        "fill_",
+        "zero_",
+        "zeros_like",
+        "ones_like",
+        "index",
+        "index_select",
+        "embedding",
+        "bernoulli_",
+        "neg",
+        "constant_pad_nd",
+        "slice_backward",
+        "select_backward",
+        "tanh",
+        "sigmoid",
+    ]
 )
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 

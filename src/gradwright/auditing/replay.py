@@ -60,7 +60,12 @@ def replay(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], r
 def _parts(op: _torch.Operator, args: tuple[Any, ...], result: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """A large pointwise call a few rows at a time, since fresh memory in float64 costs more than the arithmetic."""
     is_pointwise = torch.Tag.pointwise in op.tags or _torch.operator_name(op) == "_to_copy"
-    if not is_pointwise or not isinstance(result, Tensor) or result.numel() <= _PART or "out" in _torch.written_names(op):
+    if (
+        not is_pointwise
+        or not isinstance(result, Tensor)
+        or result.numel() <= _PART
+        or "out" in _torch.written_names(op)
+    ):
         yield args, result
         return
     dim = max(range(result.ndim), key=lambda dim: (result.shape[dim] * _PART >= 4 * result.numel(), result.stride(dim)))

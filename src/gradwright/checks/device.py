@@ -35,8 +35,10 @@ def check(exam: Exam) -> Iterator[Fault]:
         contrast = Contrast(Case.evaluate, on_cpu, outputs=True, nonfinite="either")
         return exam.contrast(contrast, found.case, found=found)
 
-    small = exam.small
     yield from exam.each([example], test)
+    if not exam.settings.vary:
+        return
+    small = exam.small
     edges = chain(values.constants_zeroed(small), values.value_variations(small), values.index_variations(small))
     yield from exam.each(edges, test, cost=10)
     resized = chain(sizes.empty_variations(small), sizes.size_variations(small))

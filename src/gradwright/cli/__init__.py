@@ -4,6 +4,7 @@ import click
 
 from gradwright.cli.audit import audit
 from gradwright.cli.check import check
+from gradwright.cli.sweep import sweep
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -17,3 +18,4 @@ def main() -> None:
 
 main.add_command(check)
 main.add_command(audit)
+main.add_command(sweep)

@@ -14,24 +14,11 @@ from typing import Any
 import torch
 
 from gradwright.errors import UsageError, describe, misspelt
+from gradwright.sweep.plan import DTYPES
 
 MAX_ELEMENTS = 2**28
 _TENSOR = re.compile(r"(?P<shape>\d+(?:x\d+)+|\d+x|\d+(?=:)|scalar)(?P<options>(?::[^:]*)*)")
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?(?:e-?\d+)?)\.\.(-?\d+(?:\.\d+)?(?:e-?\d+)?)")
-_DTYPES = [
-    "float64",
-    "float32",
-    "float16",
-    "bfloat16",
-    "complex128",
-    "complex64",
-    "int64",
-    "int32",
-    "int16",
-    "int8",
-    "uint8",
-    "bool",
-]
 
 
 def load_target(target: str) -> Callable[..., Any]:
@@ -137,10 +124,10 @@ def _tensor(text: str, shape: list[int], options: list[str]) -> torch.Tensor:
             bounds = float(match[1]), float(match[2])
         elif option == "nograd":
             takes_gradient = False
-        elif option in _DTYPES:
+        elif option in DTYPES:
             dtype = getattr(torch, option)
         else:
-            raise UsageError(misspelt("tensor option", option, [*_DTYPES, "nograd", "LOW..HIGH"]))
+            raise UsageError(misspelt("tensor option", option, [*DTYPES, "nograd", "LOW..HIGH"]))
     if dtype == torch.bool:
         return torch.rand(shape) < 0.5
     if not (dtype.is_floating_point or dtype.is_complex):

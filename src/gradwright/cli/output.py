@@ -65,9 +65,11 @@ class Outputs:
             if path is not None:
                 write_atomically(path, render().encode())
 
-    def finish(self, report: Report) -> NoReturn:
+    def finish(self, report: Report, then: Callable[[], None] = lambda: None) -> NoReturn:
+        """`then` runs once every file is safely written."""
         self.write(report)
         scripts = report.save_repros(self.repro) if self.repro else []
+        then()
         console = Console(highlight=False)
         for indent, line, style in text.lines(report):
             if console.is_terminal:

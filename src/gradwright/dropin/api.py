@@ -140,8 +140,9 @@ def _decide(
         raise ValueError("No input requires a gradient. Call requires_grad_() on at least one.")
     try:
         with warnings.catch_warnings(action="ignore"), surveyed(func, args, {}) as case:
-            examination = Examination(Exam(prepare(_as_pytorch_sees(case, masked)), Settings(tolerance=tolerance)))
-            examination.exam.small = examination.exam.example
+            examination = Examination(
+                Exam(prepare(_as_pytorch_sees(case, masked)), Settings(vary=False, tolerance=tolerance))
+            )
             for name, fault in _faults(examination, chosen):
                 if fault is not None:
                     examination.faults.append((name, fault))
@@ -176,7 +177,6 @@ def _faults(examination: Examination, chosen: _Modes) -> Iterator[tuple[str, Fau
             Operand("grad_output", draws.like(y), role="grad_output") if is_inexact(y) else None for y in outputs
         )
         exam = examination.exam = Exam(exam.example.but(cotangents=cotangents), exam.settings)
-        exam.small = exam.example
     if chosen.backward and any(exam.result.case.cotangents or ()):
         yield "gradient", exam.judgement.fault or exam.nonfinite(exam.result)
         if not all(map(all_finite, exam.result.gradients.values())):

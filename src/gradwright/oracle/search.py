@@ -95,8 +95,15 @@ class Search:
                 raise Wrong(fault)
             self.is_clouded = True
             suspect = outcome.suspect
-            if outcome.best is None and suspect.mismatch <= max(self._tolerance[1], error_floor(self.users)) * suspect.size:
-                outcome = Climb(replace(suspect, threshold=suspect.mismatch), None, suspect.mismatch / suspect.size / _MARGIN_OF_THREE)
+            if (
+                outcome.best is None
+                and suspect.mismatch <= max(self._tolerance[1], error_floor(self.users)) * suspect.size
+            ):
+                outcome = Climb(
+                    replace(suspect, threshold=suspect.mismatch),
+                    None,
+                    suspect.mismatch / suspect.size / _MARGIN_OF_THREE,
+                )
         if outcome.best and outcome.best.size and outcome.sharpness < 0.1:
             self._memory.setdefault(self.users.order, (outcome.best.step, outcome.sharpness))
         return outcome

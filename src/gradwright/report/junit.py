@@ -26,6 +26,9 @@ def to_junit(report: Report) -> str:
         elif status != "pass":
             reason = f"known: {findings[name][0].known}" if findings[name] else note or "reported under another check"
             ElementTree.SubElement(case, "skipped", message=printable(reason))
+    for entry in report.fixed:
+        case = ElementTree.SubElement(suite, "testcase", classname="gradwright.baseline", name=printable(entry))
+        ElementTree.SubElement(case, "failure", message="It now passes. Remove it from the baseline.")
     if report.undecided:
         case = ElementTree.SubElement(suite, "testcase", classname=f"gradwright.{report.kind}", name="verdict")
         ElementTree.SubElement(case, "error", message=printable(report.undecided))

@@ -47,6 +47,7 @@ class Finding:
     op: str | None = None
     module: str | None = None
     source: str | None = None
+    dtype: str | None = None  # of a sweep's samples
     cpu_too: bool | None = None
     known: str | None = None  # the reason that a baseline gives for it
 
@@ -85,13 +86,14 @@ class Report:
     operators: list[OperatorOutcome] = field(default_factory=list)
     resolution: float | None = None  # the smallest relative error in the gradient that would have been caught
     undecided: str = ""  # why there is no verdict, if nothing was found
+    fixed: list[str] = field(default_factory=list)  # entries of a baseline that now pass
     notes: list[str] = field(default_factory=list)
     seed: int = 0
     torch_version: str = ""
 
     @property
     def verdict(self) -> Verdict:
-        if any(finding.known is None for finding in self.findings):
+        if self.fixed or any(finding.known is None for finding in self.findings):
             return "fail"
         return "inconclusive" if self.undecided else "pass"
 

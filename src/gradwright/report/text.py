@@ -43,6 +43,7 @@ def details(finding: Finding) -> list[tuple[str, str]]:
     others = ", ".join(finding.also[:2]) + ", ..." * (len(finding.also) > 2)
     rows = {
         "Module": None if finding.module is None else finding.module or "(the model itself)",
+        "Dtype": finding.dtype,
         "Source": finding.source,
         "Variation": finding.variation or ("none, the example as given" if finding.op is None else None),
         "Likely cause": finding.cause,
@@ -87,6 +88,8 @@ def _lines(report: Report) -> Iterator[Line]:
             yield 0, f"{number}. [{finding.title}] {finding.summary}", "bold"
             for label, text in details(finding):
                 yield 3, f"{label}: {text}", ""
+    for entry in report.fixed:
+        yield 0, f"Now passes: {entry}. Remove the entry, or add --update-baseline.", "bold"
     yield 0, "", ""
     for sentence in coverage(report):
         yield 0, sentence, "dim"
