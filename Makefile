@@ -3,13 +3,20 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu benchmark-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto
+
+test-gpu: $(VENV)/installed
+	$(BIN)/pytest -q tests/nn --device cuda
+
+benchmark-gpu: $(VENV)/installed
+	$(BIN)/python benchmarks/drop_ins.py --device cuda --dtype bfloat16
+	$(BIN)/python benchmarks/drop_ins.py --device cuda --dtype float32
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -12,8 +12,14 @@ hypothesis.settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has a core of its own.
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests of the operators put their tensors")
 
 
 @pytest.fixture(autouse=True)

@@ -93,7 +93,9 @@ def results(fn, namespace, args, grad_output=None):
     """The output, the gradients, and the arguments afterwards, which include the running statistics."""
     output = fn(namespace, *args)
     if grad_output is None:
-        grad_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(output)
+        grad_output = (
+            torch.randn(output.shape, generator=torch.Generator().manual_seed(1), device="cpu").bfloat16().to(output)
+        )
     inputs = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
     constants = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point() and not x.requires_grad]
     return [output.detach(), *torch.autograd.grad(output, inputs, grad_output), *constants]

@@ -127,3 +127,11 @@ def test_bad_input_raises_what_pytorch_raises(name, backend):
         fn(PYTORCH, *args)
     with pytest.raises(theirs.type):
         fn(ours, *args)
+
+
+def test_offsets_past_two_to_the_31(backend):
+    """The gap between the two rows is never touched, so it costs no memory."""
+    x = torch.empty_strided((2, 5), (2**31 + 8, 1), dtype=torch.bfloat16).copy_(torch.randn(2, 5)).requires_grad_()
+    for fn, args in (call("cross_entropy", x, torch.tensor([1, 3])), call("batch_norm", x, None, None, training=True)):
+        compact = [x.detach().contiguous().requires_grad_(), *args[1:]]
+        torch.testing.assert_close(results(fn, ours, args), results(fn, ours, compact))

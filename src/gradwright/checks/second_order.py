@@ -5,6 +5,7 @@ from itertools import chain, islice
 
 from gradwright import _torch
 from gradwright.case.case import Broken, Case, Refused
+from gradwright.case.tensors import all_finite
 from gradwright.checks.layout import layout_faults
 from gradwright.exam import Exam, Skip, is_not_offered
 from gradwright.fault import Fault
@@ -63,6 +64,8 @@ def _faults(exam: Exam, case: Case, order: int) -> Iterator[Fault]:
         return
 
     def judge(variation: Case) -> Fault | None:
+        if not all(map(all_finite, variation.forward().outputs)):
+            raise Refused("the function is not finite there")
         return exam.judge(raised(variation, order))
 
     small = exam.small

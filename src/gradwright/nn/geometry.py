@@ -1,7 +1,7 @@
 """Tensors seen as [batch, channels, positions], in either memory format."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,15 @@ def is_channels_last(x: Tensor) -> bool:
         return True
     channel, *strides = x.stride()[1:]
     return channel > 0 and all(stride > channel for stride, size in zip(strides, x.shape[2:]) if size > 1)
+
+
+def aligned(x: Tensor, y: Tensor, empty_like: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Both without gaps and in the memory order of x."""
+    if x.is_neg() or not (x.is_contiguous() or x.stride() == torch.empty_like(x, device="meta").stride()):
+        x = empty_like(x).copy_(x)
+    if y.is_neg() or y.stride() != x.stride() or y.dtype is not x.dtype or not y.data_ptr():
+        y = empty_like(x).copy_(y)
+    return x, y
 
 
 def as_3d(x: Tensor) -> Tensor:

@@ -2,21 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradwright.nn import formulas
 from gradwright.nn.cpu.elements import Pointer, advance, inline, load, looping, pointer, store, summing, wide
 from gradwright.nn.cpu.launch import Kernel
 from gradwright.nn.cpu.memory import TOKENS, address, empty_like, scalar
-from gradwright.nn.geometry import accumulator
+from gradwright.nn.geometry import accumulator, aligned
 
 _RUN = 1024  # losses summed in the accumulating dtype before they join a float64 total
 _loss = inline(formulas.smooth_l1)
 
 
 def smooth_l1(x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:
-    x, y = _aligned(x, y)
+    x, y = aligned(x, y, empty_like)
     count = x.numel()
     losses = empty_like(x) if reduction == "none" else None
     total, _, _ = _forward(count, count, TOKENS[x.dtype], x.data_ptr(), y.data_ptr(), address(losses), beta)
@@ -26,24 +25,15 @@ def smooth_l1(x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -
 
 
 def smooth_l1_backward(g: Tensor, x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:
-    x, y = _aligned(x, y)
+    x, y = aligned(x, y, empty_like)
     count = x.numel()
-    each, scale = (_aligned(x, g)[1], 1.0) if reduction == "none" else (None, g.item())
+    each, scale = (aligned(x, g, empty_like)[1], 1.0) if reduction == "none" else (None, g.item())
     gradient = empty_like(x)
     scale = scale / count if reduction == "mean" else scale
     _backward(
         count, count, TOKENS[x.dtype], x.data_ptr(), y.data_ptr(), address(each), gradient.data_ptr(), beta, scale
     )
     return gradient
-
-
-def _aligned(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Both without gaps and in the memory order of x."""
-    if x.is_neg() or not (x.is_contiguous() or x.stride() == torch.empty_like(x, device="meta").stride()):
-        x = empty_like(x).copy_(x)
-    if y.is_neg() or y.stride() != x.stride() or y.dtype is not x.dtype or not y.data_ptr():
-        y = empty_like(x).copy_(y)
-    return x, y
 
 
 @inline

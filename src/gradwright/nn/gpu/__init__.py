@@ -1,0 +1,1 @@
+"""The `triton` backend: kernels for the passes of `portable`, under the same definitions."""
