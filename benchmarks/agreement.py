@@ -43,12 +43,12 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     total = Counter()
     for op in op_db:
-        if op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu"):
-            if op.name in (sys.argv[1:] or [op.name]):
-                pairs = Counter(compare(op))
-                total += pairs
-                for (theirs, ours), count in pairs.items():
-                    if theirs != ours:
-                        print(f"{op.full_name}: PyTorch {theirs}, gradwright {ours} ({count} samples)", flush=True)
+        is_chosen = op.name in (sys.argv[1:] or [op.name])
+        if is_chosen and op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu"):
+            pairs = Counter(compare(op))
+            total += pairs
+            for (theirs, ours), count in pairs.items():
+                if theirs != ours:
+                    print(f"{op.full_name}: PyTorch {theirs}, gradwright {ours} ({count} samples)", flush=True)
     agreed = sum(count for (theirs, ours), count in total.items() if theirs == ours)
     print(f"They agree on {agreed} of {total.total()} samples.")

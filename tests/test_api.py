@@ -50,7 +50,7 @@ def test_the_wrong_element_is_named_with_its_right_value(row, column, seed):
 
 
 def test_a_failure_is_an_assertion_error_that_carries_the_report():
-    with pytest.raises(AssertionError, match="1.5 times the derivative") as caught:
+    with pytest.raises(AssertionError, match=r"1\.5 times the derivative") as caught:
         check(scaled_backward(1.5), (leaf(4, 5),))
     assert pickle.loads(pickle.dumps(caught.value)).report == caught.value.report
 

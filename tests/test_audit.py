@@ -236,7 +236,8 @@ class Shared(torch.autograd.Function):
         return g
 def work(rank):
     dist.init_process_group("gloo", init_method="file://" + sys.argv[1], rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    model = torch.nn.parallel.DistributedDataParallel(model)
     x, gradients = torch.randn(5, 4) + rank, []
     for context in (torch.enable_grad(), gradwright.audit(model)):
         model.zero_grad()

@@ -1,15 +1,10 @@
 """The `sim` device can be registered only once and never removed, so each of these has a process of its own."""
 
 import json
-import sys
 
-import pytest
-import torch
+from simulated import needs_sim
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not torch.__version__.startswith("2.13."),
-    reason="the sim device needs PyTorch 2.13 on Linux",
-)
+pytestmark = needs_sim
 
 
 def test_a_right_device_passes_and_a_wrong_one_fails(command, python, tmp_path):
@@ -25,7 +20,8 @@ def test_isolation_brings_the_backend_along(python):
     script = """
 import torch, gradwright, zoo.sim_history
 x = torch.randn(4, 3, requires_grad=True)
-report = gradwright.check(lambda x: torch.nn.functional.smooth_l1_loss(x, x.detach() * 0), (x,), device="sim", isolate=True, only=["empty"], raise_exception=False)
+loss = lambda x: torch.nn.functional.smooth_l1_loss(x, x.detach() * 0)
+report = gradwright.check(loss, (x,), device="sim", isolate=True, only=["empty"], raise_exception=False)
 print([finding.symptom for finding in report.findings])
 """
     assert python("-c", script).stdout == "['crash']\n"
@@ -37,7 +33,8 @@ import functools, torch, gradwright, zoo.sim_device
 from operators import CALLS
 for name in ("nll, spatial", "entropy, smoothed", "smooth l1", "batch", "group", "instance", "bilinear", "pairs"):
     fn, args = CALLS[name]()
-    print("device" in gradwright.check(functools.partial(fn, gradwright.nn.functional), args, device="sim", order=3).ran)
+    fn = functools.partial(fn, gradwright.nn.functional)
+    print("device" in gradwright.check(fn, args, device="sim", order=3).ran)
 """
     done = python("-c", script)
     assert done.stdout == "True\n" * 8, done.stderr[-3000:]

@@ -106,12 +106,12 @@ def grad(
 
 def make_dual(primal: Tensor, tangent: Tensor, level: int) -> Tensor:
     """`forward_ad.make_dual`, without the second that it spends loading TorchScript."""
-    return torch._VF._make_dual(primal, tangent, level=level)  # type: ignore[attr-defined]
+    return torch._VF._make_dual(primal, tangent, level=level)
 
 
 def undefined_grad(output: Tensor) -> Tensor:
     """The output, through a node that hands back an undefined gradient."""
-    return torch._C._functions.UndefinedGrad()(output)  # type: ignore[attr-defined]
+    return torch._C._functions.UndefinedGrad()(output)  # type: ignore[return-value]
 
 
 def graph_nodes(outputs: Iterable[Tensor]) -> Iterator[Node]:
@@ -163,13 +163,13 @@ def custom_functions_intercepted(intercept: Callable[..., Any]) -> Iterator[None
         del base.apply
 
 
-def wrapped_operator(cls: type, args: tuple[Any, ...]) -> tuple[Operator, tuple[Any, ...], dict[str, Any]] | None:
+def wrapped_operator(cls: Any, args: tuple[Any, ...]) -> tuple[Operator, tuple[Any, ...], dict[str, Any]] | None:
     """The call of a custom operator, if `cls` is the function that `register_autograd` made for it."""
     op = (
         inspect.getclosurevars(cls.forward).nonlocals.get("op")
         if cls.__name__.startswith("GeneratedBackwardFor")
         else None
-    )  # type: ignore[attr-defined]
+    )
     if not isinstance(op, Operator):
         return None
     if hasattr(args[-1], "input_spec"):  # It takes lists of tensors.
@@ -179,7 +179,7 @@ def wrapped_operator(cls: type, args: tuple[Any, ...]) -> tuple[Operator, tuple[
 
 @contextmanager
 def ordinary_dispatch() -> Iterator[None]:
-    """Inside a mode, PyTorch skips the layers that decompose `to` and resolve a lazy conjugate. This brings them back."""
+    """Brings back the layers that a mode runs below, which decompose `to` and resolve a lazy conjugate."""
     keys: Any = torch._C.DispatchKey
     with ExitStack() as stack, torch.no_grad():
         for key in (keys.AutogradFunctionality, keys.Conjugate, keys.Negative, keys.ZeroTensor):

@@ -113,5 +113,5 @@ def _why_undecided(exam: Exam, resolution: float) -> str:
         return "the gradient is not finite, and the function is not smooth there. Give an example where it is."
     size = f"an error of {resolution:.0%} would pass" if math.isfinite(resolution) else "no step gives a slope"
     if exam.oracle.twin(exam.example) is None:
-        return f"rounding drowns the differences ({size}). Let it take float64, return more than a sum, or pass reference=."
+        return f"rounding drowns the differences ({size}). Let it take float64, or pass reference=."
     return f"the function is too rough near this example ({size}). Give another example, or pass reference=."

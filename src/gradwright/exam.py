@@ -18,8 +18,8 @@ from gradwright.variations import sizes
 
 T = TypeVar("T")
 _NOT_OFFERED = re.compile(
-    r"NotImplementedError|not implemented|not (yet |currently )*support|unsupported|differentiate twice|no autograd formula"
-    r"|donated buffer",
+    r"NotImplementedError|not implemented|not (yet |currently )*support|unsupported|differentiate twice"
+    r"|no autograd formula|donated buffer",
     re.IGNORECASE,
 )
 _ENOUGH_FAULTS = 4  # a check stops after this many, since more of them tell nothing new

@@ -84,7 +84,8 @@ class Worker:
             payload = _pickled(work)
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
             raise UsageError(
-                f"The example cannot be sent to a child process ({describe(error)}). Build that part inside the function, or do not isolate."
+                f"The example cannot be sent to a child process ({describe(error)}). "
+                "Build that part inside the function, or do not isolate."
             ) from error
         fatal: dict[str, str] = {}
         while len(fatal) < _MOST_RESTARTS:
@@ -102,7 +103,8 @@ class Worker:
 
     def _attempt(self, payload: bytes, fatal: dict[str, str], timeout: float | None, on_news: Tell) -> Any:
         assert self._process is not None
-        step, slowest, phases = None, 0.0, set()
+        step, slowest = None, 0.0
+        phases: set[str] = set()
         try:
             self._pipe.send((payload, fatal))
             while True:

@@ -88,11 +88,13 @@ class Request:
     def _require_gradient(self, case: Case) -> None:
         if not case.variables:
             raise UsageError(
-                "There is nothing to differentiate: no input or parameter requires a gradient. Call requires_grad_() on one."
+                "There is nothing to differentiate: no input or parameter requires a gradient. "
+                "Call requires_grad_() on one."
             )
         if not case.subject.traits.has_graph:
             raise UsageError(
-                "There is nothing to differentiate: no output requires a gradient. Look for detach(), no_grad or an integer result."
+                "There is nothing to differentiate: no output requires a gradient. "
+                "Look for detach(), no_grad or an integer result."
             )
         if self.settings.reference is not None:
             try:

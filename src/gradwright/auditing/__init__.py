@@ -1,1 +1,1 @@
-"""A real training step, judged one operator at a time. Each starts from its own real inputs, so errors cannot pile up."""
+"""A training step, judged operator by operator. Each starts from its own real inputs, so errors cannot pile up."""

@@ -116,7 +116,8 @@ class Interceptor:
     def _watch_backward(
         self, node: Any, function: Any, call: _Call | None, key: Any, outcome: OperatorOutcome, place: Place
     ) -> None:
-        watcher, seen = self._watcher, []
+        watcher = self._watcher
+        seen: list[Any] = []  # the grad_outputs, and the watcher's counts before backward ran
 
         def before(grad_outputs: tuple[Tensor | None, ...]) -> None:
             if self._is_open and call is not None and key not in self._done:

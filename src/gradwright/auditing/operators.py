@@ -130,7 +130,7 @@ class Watcher(_torch.OperatorMode):
             return result
         try:
             with warnings.catch_warnings(action="ignore"), _torch.ordinary_dispatch():
-                found = replay.replay(op, *before, result)
+                found = replay.replay(op, before[0], before[1], result)
         except (Refused, Broken) as refusal:
             self.ledger.unjudged(outcome, str(refusal))
             return result

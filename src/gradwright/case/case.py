@@ -105,7 +105,7 @@ class Case(Record):
         return self.forward().backward()
 
     def forward(self, shifts: Shifts | None = None, mode: Mode | None = None, call: Call | None = None) -> "Run":
-        """Run on fresh tensors, moved by `shifts`. `mode` and `call` replace the widening mode and the subject's call."""
+        """Run on fresh tensors, moved by `shifts`. `mode` replaces the widening mode, and `call` the subject's."""
         self.announce("forward")
         try:
             self.subject.state.reset()

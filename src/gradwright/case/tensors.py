@@ -65,7 +65,7 @@ def norm(row: Tensor) -> float:
 def all_finite(tensor: Tensor) -> bool:
     """A sum answers in one pass, unless it overflows."""
     if tensor.dtype == torch.complex32:  # It has no sum.
-        tensor = tensor.cfloat()
+        tensor = tensor.to(torch.complex64)
     return not is_inexact(tensor) or math.isfinite(abs(tensor.sum().item())) or bool(tensor.isfinite().all())
 
 

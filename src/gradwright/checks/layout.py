@@ -44,6 +44,7 @@ def layout_faults(exam: Exam, case: Case, kinds: Sequence[str] | None = None, co
             lambda point: arrangement.trial(point).evaluate(),
             lambda point: arrangement.control(point).evaluate(),
             outputs=True,
+            indices=arrangement.keeps_values,
         )
         fault = exam.contrast(contrast, plain.case, plain if arrangement.keeps_values else None)
         traits = case.subject.traits

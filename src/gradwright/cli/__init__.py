@@ -1,4 +1,4 @@
-"""The `gradwright` command. PyTorch is imported only once there is work for it, so help and usage errors are instant."""
+"""The `gradwright` command. PyTorch is imported only once there is work for it, so help is instant."""
 
 import click
 

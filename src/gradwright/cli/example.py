@@ -42,7 +42,8 @@ def load_target(target: str) -> Callable[..., Any]:
             )
         except Exception as error:
             raise UsageError(
-                f"{path}{call or '()'} cannot be built ({describe(error)}). Give its arguments as constants, as in 'torch.nn:Linear(4, 3)'."
+                f"{path}{call or '()'} cannot be built ({describe(error)}). "
+                "Give its arguments as constants, as in 'torch.nn:Linear(4, 3)'."
             ) from None
     return value
 

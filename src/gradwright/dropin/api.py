@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,10 +184,8 @@ def _faults(examination: Examination, chosen: _Modes) -> Iterator[tuple[str, Fau
             examination.undecided = "the gradient is not finite. Give an example at which the function is smooth."
         elif exam.judgement.resolution > COARSEST:
             examination.undecided = "no step size gives a slope. Give another example, or pass it in float64."
-        try:
+        with suppress(Skip):
             yield "reentrant", next(reentrant.check(exam), None)
-        except Skip:
-            pass
         yield from (("subset", fault) for fault in subset.unused_output_faults(exam) if fault.symptom != "raises")
         if chosen.undefined:
             yield "grad_output", modes.undefined_fault(exam.result.case)

@@ -1,5 +1,7 @@
 """Every use that the operators make of PyTorch's private API."""
 
+from typing import Any
+
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
@@ -7,7 +9,7 @@ from torch.nn import _reduction
 
 _has_functorch = torch._C._are_functorch_transforms_active
 _has_key = torch._C._dispatch_tls_is_dispatch_key_included
-_LEGACY_VMAP = torch._C._parse_dispatch_key("VmapMode")
+_LEGACY_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")
 _is_jit_tracing = torch._C._is_tracing
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -51,8 +51,5 @@ def as_3d(x: Tensor) -> Tensor:
 def from_3d(y: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     """A result in that shape and format. It is no view, since callers may write to it."""
     y = y.reshape(shape)
-    if channels_last:
-        y = y.movedim(1, -1).contiguous().movedim(-1, 1)
-    else:
-        y = y.contiguous()
+    y = y.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else y.contiguous()
     return y if torch.is_grad_enabled() or _torch.is_transformed() else y.detach()

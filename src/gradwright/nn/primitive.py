@@ -45,7 +45,7 @@ class Primitive:
 
         name = self._name.title().replace("_", "")
         function = type(name, (Function,), {"forward": staticmethod(forward), "backward": staticmethod(derivative)})
-        self._function = super(Function, function)  # type: ignore[arg-type]  # `Function.apply` adds only functorch
+        self._function = super(Function, function)  # `Function.apply` adds only functorch
         torch.library.register_autograd(self._operator, derivative, setup_context=save, lib=_library)
 
     def __call__(self, *args: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradwright.case.case import Case, Refused, Result
-from gradwright.case.tensors import magnitude
+from gradwright.case.tensors import is_inexact, magnitude
 from gradwright.fault import Fault, Symptom
 from gradwright.oracle.compare import Gap, compare, relative_distance, rounding_unit
 from gradwright.oracle.noise import Key, entries, nudged, rounding_noise
@@ -22,6 +22,7 @@ class Contrast:
     recipe: str = "pair"
     symptom: Symptom = "differs"
     outputs: bool = False  # whether the outputs must agree too
+    indices: bool = True  # whether that goes for integer ones, which ties leave open
     nonfinite: str = "found"  # see `compare`
     forward_error: bool = False  # whether backward may be as far off as forward is
     slack: float = 1.0
@@ -68,19 +69,23 @@ class Contrast:
         unit = rounding_unit(found.case.epsilon) * self.slack
         keys = [key for key in ours if key in theirs and ours[key].shape == theirs[key].shape]
 
+        keys = [key for key in keys if self.indices or is_inexact(ours[key])]
+
         def floor(key: Key) -> float:
             return unit * magnitude(self.terms.gradients[key[1]]) if self.terms else 0.0
 
         def suspects(keys: list[Key]) -> list[Key]:
             return [key for key in keys if compare(ours[key], theirs[key], unit, floor(key), self.nonfinite)]
 
+        forward_error = 0.0
         # Each further allowance costs more to measure, and is measured only if it is needed.
         if (keys := suspects(keys)) and self.forward_error:
-            unit += min(relative_distance(found.outputs, expected.outputs), 1) * self.slack
+            forward_error = min(relative_distance(found.outputs, expected.outputs), 1)
+            unit += forward_error * self.slack
             keys = suspects(keys)
         if not keys:
             return {}
-        noise = rounding_noise(expected.case, twin(expected.case))
+        noise = rounding_noise(expected.case, twin(expected.case), forward_error)
         # Jitter is random, and real rounding repeats itself along a sum. Above the half types there is room for that.
         scale = self.slack * abs(self.factor) * (10 if found.case.epsilon < 1e-6 else 1)
         allowed = {key: floor(key) + (noise[key] * scale if key in noise else 0.0) for key in keys}

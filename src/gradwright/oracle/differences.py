@@ -163,7 +163,8 @@ class Point:
         """Outputs that fit float32 exactly came from a cast that we could not see."""
         if not self.is_wide:
             return self.epsilon
-        head = outputs[:64]
+        head = outputs[:1024]
+        head = head[head != self._centre[:1024]]  # An output that did not move may be a plain copy of a float32 input.
         hidden = torch.equal(head.float().double(), head) and not torch.equal(head.bfloat16().double(), head)
         return max(self.epsilon, epsilon(torch.float32) if hidden else 0)
 

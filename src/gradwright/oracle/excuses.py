@@ -1,4 +1,4 @@
-"""Points at which PyTorch's own operators promise no derivative. A variation of ours that lands there proves nothing."""
+"""Points at which PyTorch's own operators promise no derivative. A variation that lands there proves nothing."""
 
 from contextlib import suppress
 from typing import Any

@@ -56,7 +56,7 @@ class Oracle:
         if judgement.fault and is_distinct:
             fault = _in_users_dtype(judgement.fault, narrow)
             judgement = Judgement(fault) if fault else self._differentiate(narrow, narrow.case, thorough)
-        elif is_distinct and (fault := self.imprecision(narrow, wide)):
+        elif is_distinct and (fault := self.imprecision(narrow, wide, _slack(narrow.case))):
             judgement = Judgement(fault)
         return judgement
 
@@ -102,6 +102,12 @@ class Oracle:
         except Refused:
             pass
         return Judgement(None, max(resolution, 3 * error_floor(users)))
+
+
+def _slack(case: Case) -> float:
+    """A plain float32 sum is no fault, and over a length of our choosing it drifts."""
+    is_long = any(size > 256 for index in case.resized for size in case.operands[index].value.shape)
+    return 30 if is_long and case.epsilon < 1e-6 else 1
 
 
 def _in_users_dtype(fault: Fault, narrow: Result) -> Fault | None:

@@ -55,10 +55,10 @@ def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: flo
         except Refused:
             continue
         (agreeing if trial.agrees else suspects).append(trial)
-        if trial.agrees and not suspects and sharpness(trial, point) <= enough:
-            # A flat difference may be a step too small for a hidden cast, so it takes a larger one as well.
-            if trial.size or step.size >= _TRULY_FLAT:
-                break
+        # A flat difference may be a step too small for a hidden cast, so it takes a larger one as well.
+        is_telling = trial.size or step.size >= _TRULY_FLAT
+        if trial.agrees and not suspects and is_telling and sharpness(trial, point) <= enough:
+            break
     acquitted = [suspect for suspect in suspects if any(_acquits(trial, suspect) for trial in agreeing)]
     suspects = [suspect for suspect in suspects if suspect not in acquitted]
     best = min(agreeing, key=lambda trial: sharpness(trial, point), default=None)

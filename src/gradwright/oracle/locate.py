@@ -106,6 +106,13 @@ def is_isolated(point: Point, fault: Fault) -> bool:
     if fault.element is None or fault.operand is None or point.epsilon > torch.finfo(torch.float32).eps:
         return False
     assert fault.found is not None and fault.expected is not None
+    alone = torch.zeros(real_count(point.case.operands[fault.operand].value))
+    alone[fault.element] = 1
+    try:  # If an output jumps at this very point, there is no derivative to get wrong.
+        if all(point.smooth_slope({fault.operand: alone}, step) is None for step in steps_for(point)[:3]):
+            return False
+    except Refused:
+        return False
     allowed = 0.1 * abs(fault.found - fault.expected)
     start = point.case.mapped(cast) if point.is_wide else point.case
     first = None

@@ -46,7 +46,7 @@ def own_noise(case: Case) -> dict[Key, Tensor]:
     return _spread(base, _in_own_dtype(base.case))
 
 
-def rounding_noise(case: Case, twin: Twin | None) -> dict[Key, Tensor]:
+def rounding_noise(case: Case, twin: Twin | None, forward_error: float = 0.0) -> dict[Key, Tensor]:
     """The typical rounding error of each element of each output and gradient."""
     case = case.but(wide="")
     base = case.evaluate()
@@ -55,7 +55,7 @@ def rounding_noise(case: Case, twin: Twin | None) -> dict[Key, Tensor]:
         return observed
     try:
         wide = twin.of(base.case).but(wide="throughout").mapped(cast)
-        owed = _spread(wide.evaluate(), _in_float64(wide, case.epsilon))
+        owed = _spread(wide.evaluate(), _in_float64(wide, max(case.epsilon, min(forward_error, 0.01))))
     except (Refused, Broken):
         return observed
     # What is observed includes any sloppiness of backward, so it counts only up to what float32 can lose when large

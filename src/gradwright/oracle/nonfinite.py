@@ -32,7 +32,9 @@ def nonfinite_fault(result: Result, find_twin: FindTwin) -> Fault | None:
     index = next(iter(bad))
     like, element = result.gradients[index], int(bad[index].byte().argmax())
     draws = Draws(case.seed, "nonfinite")
-    together = {i: draws.row(len(elements)) * elements for i, elements in bad.items()}
+    # At a point of our own making, a singularity in any input is excuse enough.
+    moving = {i: reals(case.operands[i].value).isfinite() for i in case.variables} if case.variation else bad
+    together = {i: draws.row(len(elements)) * elements for i, elements in moving.items() if len(elements)}
     alone = torch.zeros(len(bad[index]))
     alone[element] = 1
     for step in steps_for(point)[:3]:

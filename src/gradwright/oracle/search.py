@@ -19,7 +19,7 @@ from gradwright.oracle.noise import own_noise
 SHARP = 1e-3  # a relative mismatch this small is worth no further steps
 # A random direction sees an error only through its projection. Each is the factor that makes a miss rarer than
 # 1 in 20 with that many directions.
-_MARGIN_OF_ONE, _MARGIN_OF_THREE = 20, 2.7
+_MARGIN_OF_ONE, _MARGIN_OF_THREE = 20.0, 2.7
 
 
 class Wrong(Exception):
@@ -45,7 +45,7 @@ class Search:
         return outcome.sharpness * _MARGIN_OF_ONE
 
     def resolve(self, group: list[int]) -> float:
-        """The resolution for the input that is hardest to see. Inputs that the others drown get directions of their own."""
+        """The resolution for the input that is hardest to see. Those that others drown get their own directions."""
         resolutions = dict.fromkeys(group, math.inf)
         overall = 0.0
         groups = [group]

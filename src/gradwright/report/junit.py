@@ -11,7 +11,9 @@ def to_junit(report: Report) -> str:
     findings = defaultdict(list)
     for finding in report.findings:
         findings[finding.op or finding.check].append(finding)
-    rows = [(o.name, o.status, o.note) for o in report.operators] or [(c.name, c.status, c.note) for c in report.checks]
+    rows: list[tuple[str, str, str]] = [(o.name, o.status, o.note) for o in report.operators] or [
+        (c.name, c.status, c.note) for c in report.checks
+    ]
     listed = {name for name, _, _ in rows}
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=printable(report.subject))

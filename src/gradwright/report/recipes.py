@@ -14,9 +14,11 @@ def tensors_in(value):
 def backward(outputs, inputs, grad_outputs, **options):
     pairs = [(y, g) for y, g in zip(outputs, grad_outputs) if g is not None and y.requires_grad]
     wanted = [x for x in inputs if x.requires_grad]
-    found = iter(torch.autograd.grad([y for y, _ in pairs], wanted, [g for _, g in pairs], allow_unused=True, **options) if pairs else [])
+    ys, gs = [y for y, _ in pairs], [g for _, g in pairs]
+    found = iter(torch.autograd.grad(ys, wanted, gs, allow_unused=True, **options) if pairs else [])
     gradients = [next(found, None) if x.requires_grad else None for x in inputs]
-    return [(torch.zeros_like(x) if g is None else g).to_dense() if x.requires_grad else None for x, g in zip(inputs, gradients)]
+    dense = [(torch.zeros_like(x) if g is None else g).to_dense() for x, g in zip(inputs, gradients)]
+    return [g if x.requires_grad else None for x, g in zip(inputs, dense)]
 """,
     "laid_out": """
 def laid_out(values, strides, offset, view):
@@ -36,7 +38,7 @@ def install(module, positions, inputs):
 """,
     "widened": """
 def widened(tensors):
-    return [t.to(torch.promote_types(t.dtype, torch.float64)) if t.is_floating_point() or t.is_complex() else t for t in tensors]
+    return [t.double() if t.is_floating_point() else t.cdouble() if t.is_complex() else t for t in tensors]
 """,
     "one_hot": """
 def one_hot(like, index, value):

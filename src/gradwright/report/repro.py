@@ -163,7 +163,8 @@ class _Script:
         if isinstance(layout, Strided):
             text = f"laid_out({text}, {layout.strides}, offset={layout.offset}, view={layout.view})"
         elif isinstance(layout, Sparse):
-            text = f"torch.sparse_coo_tensor({self.source.tensor(layout.indices)}, {text}, {tuple(layout.shape)}).coalesce()"
+            indices = self.source.tensor(layout.indices)
+            text = f"torch.sparse_coo_tensor({indices}, {text}, {tuple(layout.shape)}).coalesce()"
             if layout.layout != torch.sparse_coo:
                 text += f".to_sparse(layout={layout.layout}, blocksize={layout.blocksize})"
         return text + ".requires_grad_()" * operand.requires_grad

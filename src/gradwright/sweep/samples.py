@@ -130,7 +130,8 @@ class _Wrapped:
             source.need(_torch.OPERATOR_DATABASE)
             entry = f"next(op for op in {_torch.OPERATOR_DATABASE}.op_db if op.full_name == {op.full_name!r})"
             sample = f'list(op.sample_inputs("cpu", {dtype}, requires_grad={takes_gradient}))[{index}]'
-            call = 'op.gradcheck_wrapper(op.op, *a, **{n: getattr(v, "device", v) if n == "device" else v for n, v in k.items()})'
+            options = '{n: getattr(v, "device", v) if n == "device" else v for n, v in k.items()}'
+            call = f"op.gradcheck_wrapper(op.op, *a, **{options})"
             return f"(lambda op: lambda *a, process={sample}.output_process_fn_grad, **k: process({call}))({entry})"
 
         self.repro_source = repro_source
@@ -147,11 +148,12 @@ def most_diverse(samples: list[Sample], count: int) -> set[int]:
     richness = [sum(len(set(x.shape) - {0, 1}) for x in tensors_in(sample.args)) for sample in samples]
     covered: set[tuple[Any, ...]] = set()
     chosen: set[int] = set()
-    while len(chosen) < min(count, len(samples)):
-        # A rank counts for more than an option, since layouts and sizes depend on it.
-        def gain(index: int) -> tuple[int, int]:
-            return sum(3 if len(feature) > 2 else 1 for feature in features[index] - covered), richness[index]
 
+    def gain(index: int) -> tuple[int, int]:
+        """A rank counts for more than an option, since layouts and sizes depend on it."""
+        return sum(3 if len(feature) > 2 else 1 for feature in features[index] - covered), richness[index]
+
+    while len(chosen) < min(count, len(samples)):
         best = max((index for index in range(len(samples)) if index not in chosen), key=gain)
         chosen.add(best)
         covered |= features[best]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from gradwright.case.case import Case, Refused
 from gradwright.case.draws import Draws
 from gradwright.case.operand import Operand
 from gradwright.case.tensors import is_inexact
+from gradwright.variations.growth import PROBES, largest_affordable
 from gradwright.variations.structure import like_original
 
 SMALL = 2048  # elements among the arguments; a larger example is shrunk before it is varied
@@ -43,13 +45,13 @@ def reshaped(case: Case, shapes: Shapes, moves: Mapping[int, int]) -> Case | Non
     # Not every kernel checks its indices, and one that the function holds itself we cannot move.
     if any(new <= case.subject.traits.largest_index < old for old, new in moves.items()):
         return None
-    if sum(map(math.prod, shapes.values())) > max(_LARGEST, argument_size(case)):
+    if sum(math.prod(shape) for shape in shapes.values()) > max(_LARGEST, argument_size(case)):
         return None
     changes = {}
     for index, shape in shapes.items():
         operand = case.operands[index]
         values = _resized(operand, shape, Draws(case.seed, "sizes", index)) if shape != operand.value.shape else None
-        if not is_inexact(operand.value) and operand.value.dtype != torch.bool and math.prod(shape):
+        if not is_inexact(operand.value) and operand.value.dtype != torch.bool and 0 not in shape:
             try:
                 values = _in_range(operand.value if values is None else values, operand.value, moves)
             except Refused:
@@ -129,9 +131,14 @@ def size_variations(case: Case) -> Iterator[Iterator[Case]]:
     """Each item is one variation, as a few ways to make it. The simplest come first."""
     sizes = free_sizes(case)
     shapes = free_shapes(case).values()
+
+    @cache
+    def limit(size: int) -> float:
+        return largest_affordable([case if probe == size else moved(case, {size: probe}) for probe in PROBES])
+
     for target in _TARGETS:
         for size in sizes:
-            if size != target:
+            if size != target and (target <= max(size, PROBES[-1]) or target <= limit(size)):
                 yield alternatives(case, size, target)
             if target in (1, 3) and any(shape.count(size) > 1 for shape in shapes):
                 for occurrence in (0, -1):

@@ -48,20 +48,9 @@ def _weight(weight: int, label: int, zero: Any) -> Any:
 
 @Kernel
 def pick(
-    start: int,
-    stop: int,
-    token: Any,
-    x: int,
-    target: int,
-    weight: int,
-    losses: int,
-    classes: int,
-    positions: int,
-    by_sample: int,
-    by_class: int,
-    by_position: int,
-    ignored: int,
-) -> Sums:
+    start: int, stop: int, token: Any, x: int, target: int, weight: int, losses: int, classes: int, positions: int,
+    by_sample: int, by_class: int, by_position: int, ignored: int,
+) -> Sums:  # fmt: skip
     zero = wide(0, token)
     total = mass = outside = 0.0
     sample, position = divmod(start, positions)
@@ -92,18 +81,9 @@ def weigh(start: int, stop: int, zero: Any, target: int, weight: int, classes: i
 
 @Kernel
 def unpick(
-    start: int,
-    stop: int,
-    token: Any,
-    out: int,
-    target: int,
-    weight: int,
-    g: int,
-    scale: float,
-    classes: int,
-    positions: int,
-    ignored: int,
-) -> Sums:
+    start: int, stop: int, token: Any, out: int, target: int, weight: int, g: int, scale: float, classes: int,
+    positions: int, ignored: int,
+) -> Sums:  # fmt: skip
     zero = wide(0, token)
     for task in range(start, stop):
         offset, first, count = _tile(task, classes, positions)
@@ -152,16 +132,9 @@ def _row_sums(
 
 @looping
 def _tile_sums(
-    x: Pointer,
-    probabilities: Pointer,
-    weight: int,
-    classes: int,
-    positions: int,
-    count: int,
-    options: Any,
-    tops: Pointer,
-    sums: Array,
-) -> None:
+    x: Pointer, probabilities: Pointer, weight: int, classes: int, positions: int, count: int, options: Any,
+    tops: Pointer, sums: Array,
+) -> None:  # fmt: skip
     exponentials, drop, mass = sums[0], sums[1], sums[2]
     for i in range(count):
         tops[i], exponentials[i], drop[i], mass[i] = -np.inf, 0, 0, 0
@@ -185,22 +158,9 @@ def _tile_sums(
 
 @Kernel
 def softmax(
-    start: int,
-    stop: int,
-    token: Any,
-    target_token: Any,
-    x: int,
-    target: int,
-    probabilities: int,
-    weight: int,
-    statistics: int,
-    losses: int,
-    classes: int,
-    positions: int,
-    everywhere: int,
-    ignored: int,
-    smoothing: float,
-) -> Sums:
+    start: int, stop: int, token: Any, target_token: Any, x: int, target: int, probabilities: int, weight: int,
+    statistics: int, losses: int, classes: int, positions: int, everywhere: int, ignored: int, smoothing: float,
+) -> Sums:  # fmt: skip
     zero = wide(0, token)
     options = (probabilities != 0, wide(1 - smoothing, token), wide(smoothing / classes, token))
     sums = np.empty((3, min(positions, TILE)))
@@ -235,24 +195,10 @@ def softmax(
 
 @Kernel
 def softmax_backward(
-    start: int,
-    stop: int,
-    token: Any,
-    target_token: Any,
-    x: int,
-    target: int,
-    probabilities: int,
-    weight: int,
-    statistics: int,
-    g: int,
-    scale: float,
-    out: int,
-    classes: int,
-    positions: int,
-    everywhere: int,
-    ignored: int,
+    start: int, stop: int, token: Any, target_token: Any, x: int, target: int, probabilities: int, weight: int,
+    statistics: int, g: int, scale: float, out: int, classes: int, positions: int, everywhere: int, ignored: int,
     smoothing: float,
-) -> Sums:
+) -> Sums:  # fmt: skip
     zero = wide(0, token)
     options = (probabilities != 0, wide(1 - smoothing, token), wide(smoothing / classes, token))
     factors = np.full(min(positions, TILE), zero)
@@ -293,16 +239,9 @@ def softmax_backward(
 
 @looping
 def _row_slopes(
-    x: Pointer,
-    probabilities: Pointer,
-    weight: int,
-    out: Pointer,
-    classes: int,
-    options: Any,
-    top: Any,
-    ratio: Any,
+    x: Pointer, probabilities: Pointer, weight: int, out: Pointer, classes: int, options: Any, top: Any, ratio: Any,
     factor: Any,
-) -> None:
+) -> None:  # fmt: skip
     zero = wide(0, x)
     if factor == 0:
         for c in range(classes):
@@ -318,16 +257,9 @@ def _row_slopes(
 
 @looping
 def _tile_slopes(
-    x: Pointer,
-    probabilities: Pointer,
-    weight: Any,
-    out: Pointer,
-    count: int,
-    options: Any,
-    tops: Pointer,
-    ratios: Pointer,
-    factors: Array,
-) -> None:
+    x: Pointer, probabilities: Pointer, weight: Any, out: Pointer, count: int, options: Any, tops: Pointer,
+    ratios: Pointer, factors: Array,
+) -> None:  # fmt: skip
     for i in range(count):
         slope = _softmax_slope(
             exp_below_zero(load(x, i) - tops[i]), ratios[i], _spread(probabilities, i, weight, options)

@@ -28,16 +28,9 @@ def picked_loss(x: Tensor, target: Tensor, weight: Optional, ignore_index: int, 
 
 
 def picked_loss_backward(
-    g: Tensor,
-    target: Tensor,
-    weight: Optional,
-    count: int,
-    dtype: torch.dtype,
-    channels_last: bool,
-    ignore_index: int,
-    reduction: str,
-    backend: str,
-) -> Tensor:
+    g: Tensor, target: Tensor, weight: Optional, count: int, dtype: torch.dtype, channels_last: bool, ignore_index: int,
+    reduction: str, backend: str,
+) -> Tensor:  # fmt: skip
     shape, wide = target.shape, g.dtype
     gradient = empty((shape[0], count, *shape[1:]), dtype, channels_last)
     target, weight = dense(target, torch.int64), dense_or_none(weight, wide)
@@ -71,16 +64,9 @@ def softmax_loss(
 
 
 def softmax_loss_backward(
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Optional,
-    statistics: Tensor,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    backend: str,
-) -> Tensor:
+    g: Tensor, x: Tensor, target: Tensor, weight: Optional, statistics: Tensor, ignore_index: int, smoothing: float,
+    reduction: str, backend: str,
+) -> Tensor:  # fmt: skip
     last, classes, statistics = is_channels_last(x), x.shape[1], dense(statistics, g.dtype)
     x, target, weight, addresses = _operands(x, target, weight, last)
     each, scale = _scales(g, target, weight, classes, ignore_index, reduction)

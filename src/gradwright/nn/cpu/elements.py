@@ -10,9 +10,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, overload
+from numba.extending import overload
 
 Pointer = Any
+intrinsic: Any = numba.extending.intrinsic  # Callers leave out its first argument, which mypy cannot know.
 _FLOAT, _INT32, _INT16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 
 # Sums may be reordered, so that they vectorise. The other fast-math flags would assume away NaN and infinity.

@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_note_fork)
 class Kernel:
     """`kernel(start, stop, *args)` does those tasks and returns three sums.
 
-    How the tasks are cut into chunks depends on the sizes alone, so the sums repeat bit for bit on any number of threads.
+    The chunks depend on the sizes alone, so the sums repeat bit for bit on any number of threads.
     """
 
     def __init__(self, function: Any) -> None:

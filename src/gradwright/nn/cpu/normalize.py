@@ -33,16 +33,9 @@ def normalize(
 
 
 def normalize_backward(
-    g: Tensor,
-    x: Tensor,
-    weight: Optional,
-    statistics: Tensor,
-    wants_input: bool,
-    is_fixed: bool,
-    groups: int,
-    eps: float,
-    backend: str,
-) -> tuple[Optional, Tensor, Tensor]:
+    g: Tensor, x: Tensor, weight: Optional, statistics: Tensor, wants_input: bool, is_fixed: bool, groups: int,
+    eps: float, backend: str,
+) -> tuple[Optional, Tensor, Tensor]:  # fmt: skip
     last, dtype, shape, wide = is_channels_last(x), x.dtype, x.shape, statistics.dtype
     x, g, weight, statistics = (
         dense(x, dtype, last),
@@ -59,18 +52,9 @@ def normalize_backward(
 
 
 def normalize_double_backward(
-    v: Tensor,
-    p: Optional,
-    q: Optional,
-    g: Tensor,
-    x: Tensor,
-    weight: Optional,
-    statistics: Tensor,
-    is_fixed: bool,
-    groups: int,
-    eps: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+    v: Tensor, p: Optional, q: Optional, g: Tensor, x: Tensor, weight: Optional, statistics: Tensor, is_fixed: bool,
+    groups: int, eps: float, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     last, dtype, shape, wide = is_channels_last(x), x.dtype, x.shape, statistics.dtype
     x, g, v = (dense(tensor, dtype, last) for tensor in (x, g, v))
     small = [dense_or_none(tensor, wide) for tensor in (weight, q, p, statistics)]

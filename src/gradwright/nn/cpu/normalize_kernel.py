@@ -58,18 +58,9 @@ def _measure(
 
 @looping
 def _differentiate(
-    order: int,
-    totals: Array,
-    figures: Array,
-    parameters: Array,
-    first: int,
-    width: int,
-    origin: int,
-    group: Any,
-    share: float,
-    vectors: Any,
-    zero: Any,
-) -> None:
+    order: int, totals: Array, figures: Array, parameters: Array, first: int, width: int, origin: int, group: Any,
+    share: float, vectors: Any, zero: Any,
+) -> None:  # fmt: skip
     """The coefficients of one group in backward or double backward, and its part of the parameters' gradients."""
     _, residual, rstd = group
     weight, q, p = vectors
@@ -126,29 +117,21 @@ def _combine(
         return
     for c in range(place, place + span):
         at = offset + (c - place) * count
-        row = (
+        coefficients = (
             wide(figures[0, c], x),
             wide(figures[1, c], x),
             wide(figures[2, c], x),
             wide(figures[3, c], x),
             wide(figures[4, c], x),
         )
-        row_combine(terms, advance(x, at), advance(g, at), advance(v, at), advance(out, at), count, row)
+        row_combine(terms, advance(x, at), advance(g, at), advance(v, at), advance(out, at), count, coefficients)
 
 
 @looping
 def _sum(
-    order: int,
-    tensors: Any,
-    offset: int,
-    count: int,
-    last: bool,
-    shifts: Array,
-    totals: Array,
-    place: int,
-    span: int,
+    order: int, tensors: Any, offset: int, count: int, last: bool, shifts: Array, totals: Array, place: int, span: int,
     lanes: Array,
-) -> None:
+) -> None:  # fmt: skip
     """Add one block to `totals`. `shifts` has an entry for each lane, or for each channel of the task."""
     x, g, v = tensors
     if last:
@@ -259,7 +242,7 @@ def run(
                 )
                 if grad_g:
                     _combine(
-                        np.int64(1),
+                        order - 1,
                         (xs, vs, vs, pointer(grad_g, token)),
                         offset,
                         count,

@@ -97,7 +97,7 @@ def _add_own(
         found = 0
         for i in range(begin, min(begin + len(own), count)):
             own[np.uint64(found)] = i
-            found += np.uint64(positions[i] - first) < np.uint64(size)
+            found += int(np.uint64(positions[i] - first) < np.uint64(size))
         if inner == 1:
             for k in range(found):
                 sums[positions[own[k]] - first] += load(rows, own[k])
@@ -110,18 +110,9 @@ def _add_own(
 
 @Kernel
 def _scatter(
-    start: int,
-    stop: int,
-    token: Any,
-    g: int,
-    index: int,
-    out: int,
-    size: int,
-    inner: int,
-    count: int,
-    tiles: int,
+    start: int, stop: int, token: Any, g: int, index: int, out: int, size: int, inner: int, count: int, tiles: int,
     is_half: bool,
-) -> tuple[float, ...]:
+) -> tuple[float, ...]:  # fmt: skip
     zero = wide(0, token)
     scratch = np.full((size // tiles + 1) * inner if is_half else 0, zero)
     own = np.empty(min(count, 1024), np.int64)

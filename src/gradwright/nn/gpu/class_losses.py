@@ -28,17 +28,9 @@ def softmax_sums(
 
 
 def softmax_gradient(
-    x: Tensor,
-    probabilities: Tensor | None,
-    weight: Tensor | None,
-    keep: float,
-    spread: float,
-    top: Tensor,
-    mass_over_sum: Tensor,
-    classes: Tensor,
-    hit: Tensor,
-    scale: Tensor,
-) -> Tensor:
+    x: Tensor, probabilities: Tensor | None, weight: Tensor | None, keep: float, spread: float, top: Tensor,
+    mass_over_sum: Tensor, classes: Tensor, hit: Tensor, scale: Tensor,
+) -> Tensor:  # fmt: skip
     gradient = tiles.empty_in_format_of(x)
     x, arguments, flags = _operands(x, probabilities, weight, keep, spread)
     figures = [figure.contiguous() for figure in (top, mass_over_sum, classes, hit, scale)]

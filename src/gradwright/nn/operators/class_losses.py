@@ -74,16 +74,9 @@ def picked_loss(x: Tensor, target: Tensor, weight: Optional, ignore_index: int, 
     "int ignore_index, str reduction, str backend) -> Tensor"
 )
 def picked_loss_backward(
-    g: Tensor,
-    target: Tensor,
-    weight: Optional,
-    count: int,
-    dtype: torch.dtype,
-    channels_last: bool,
-    ignore_index: int,
-    reduction: str,
-    backend: str,
-) -> Tensor:
+    g: Tensor, target: Tensor, weight: Optional, count: int, dtype: torch.dtype, channels_last: bool, ignore_index: int,
+    reduction: str, backend: str,
+) -> Tensor:  # fmt: skip
     positions = _Positions(target, weight, ignore_index, g.dtype)
     values = -positions.scales(g, reduction) * positions.weights()
     gradient = module_of(backend).one_hot(positions.classes, values, count, dtype)
@@ -118,16 +111,9 @@ def softmax_loss(
     "float smoothing, str reduction, str backend) -> Tensor"
 )
 def softmax_loss_backward(
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Optional,
-    statistics: Tensor,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    backend: str,
-) -> Tensor:
+    g: Tensor, x: Tensor, target: Tensor, weight: Optional, statistics: Tensor, ignore_index: int, smoothing: float,
+    reduction: str, backend: str,
+) -> Tensor:  # fmt: skip
     if torch.is_grad_enabled():  # Saved statistics would count as constants.
         statistics = softmax_loss.definition(x, target, weight, ignore_index, smoothing, "sum", backend)[1]
     positions = _Positions(target, weight, ignore_index, g.dtype)
@@ -151,14 +137,7 @@ def _save_picked(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _picked_derivative(ctx: Any, g: Tensor) -> tuple[Optional, ...]:
-    return (
-        picked_loss_backward(g, *ctx.saved_tensors, *ctx.options),
-        None,
-        None,
-        None,
-        None,
-        None,
-    )
+    return (picked_loss_backward(g, *ctx.saved_tensors, *ctx.options), None, None, None, None, None)
 
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -51,7 +51,7 @@ def index(x: Tensor, indices: Any) -> Tensor:
         x, start = x.movedim(dims, list(range(len(dims)))), 0
     elif len(dims) == tensors[0].ndim == 1 and not x.is_contiguous():  # The result keeps the input's memory order.
         order = (
-            sorted(range(x.ndim), key=lambda dim: -x.stride(dim))
+            sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
             if not torch.compiler.is_compiling()
             else list(range(x.ndim))
         )
@@ -66,11 +66,11 @@ def _items(indices: Any) -> Sequence[Any]:
     if isinstance(indices, tuple):
         return indices
     # PyTorch reads a short list that holds anything but numbers as a tuple.
-    if isinstance(indices, list) and len(indices) < 32:
-        if any(
-            item is None or item is ... or isinstance(item, Tensor | slice | Sequence | np.ndarray) for item in indices
-        ):
-            return indices
+    is_short = isinstance(indices, list) and len(indices) < 32
+    if is_short and any(
+        i is None or i is ... or isinstance(i, Tensor | slice | Sequence | np.ndarray) for i in indices
+    ):
+        return indices
     return (indices,)
 
 
@@ -83,6 +83,7 @@ def _apply_basic(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, list[int], li
     basic: list[Any] = []
     dims: list[int] = []
     tensors: list[Tensor] = []
+    selectors: list[slice | None]
     source = dim = 0  # in x, and in the view
     for item in items:
         if item is ... or item is None or not isinstance(item, Tensor):
@@ -97,7 +98,7 @@ def _apply_basic(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, list[int], li
             found, selectors = [item.reshape(1).nonzero()[:, 0]], [None]
         elif item.shape != x.shape[source : source + item.ndim]:
             raise IndexError(
-                f"The shape of the mask {list(item.shape)} does not match the shape of the indexed tensor {list(x.shape)} at index {source}"
+                f"The shape of the mask {list(item.shape)} does not match {list(x.shape)} at index {source}"
             )
         else:
             found, selectors = list(item.nonzero().unbind(1)), [_ALL] * item.ndim

@@ -72,16 +72,9 @@ def group_norm(
 
 
 def _tracked(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    measure: bool,
-    momentum: float,
-    eps: float,
-    over_batch: bool,
-) -> Tensor:
+    input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    measure: bool, momentum: float, eps: float, over_batch: bool,
+) -> Tensor:  # fmt: skip
     if input.ndim == 1 and not len(input):  # PyTorch takes this as a batch of nothing.
         return input.clone()
     channels = input.size(1)

@@ -98,16 +98,9 @@ def normalize(
     "str backend) -> (Tensor, Tensor, Tensor)"
 )
 def normalize_backward(
-    g: Tensor,
-    x: Tensor,
-    weight: Optional,
-    statistics: Tensor,
-    wants_input: bool,
-    is_fixed: bool,
-    groups: int,
-    eps: float,
-    backend: str,
-) -> tuple[Optional, Tensor, Tensor]:
+    g: Tensor, x: Tensor, weight: Optional, statistics: Tensor, wants_input: bool, is_fixed: bool, groups: int,
+    eps: float, backend: str,
+) -> tuple[Optional, Tensor, Tensor]:  # fmt: skip
     """The gradients of the input, the weight and the bias."""
     grouped = _Groups(x, groups, is_fixed, backend)
     grouped.recall(statistics, eps)
@@ -121,22 +114,13 @@ def normalize_backward(
 
 
 @primitive(
-    "(Tensor v, Tensor? p, Tensor? q, Tensor g, Tensor x, Tensor? weight, Tensor statistics, bool is_fixed, int groups, "
-    "float eps, str backend) -> (Tensor, Tensor, Tensor)"
+    "(Tensor v, Tensor? p, Tensor? q, Tensor g, Tensor x, Tensor? weight, Tensor statistics, bool is_fixed, "
+    "int groups, float eps, str backend) -> (Tensor, Tensor, Tensor)"
 )
 def normalize_double_backward(
-    v: Tensor,
-    p: Optional,
-    q: Optional,
-    g: Tensor,
-    x: Tensor,
-    weight: Optional,
-    statistics: Tensor,
-    is_fixed: bool,
-    groups: int,
-    eps: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+    v: Tensor, p: Optional, q: Optional, g: Tensor, x: Tensor, weight: Optional, statistics: Tensor, is_fixed: bool,
+    groups: int, eps: float, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of g, the input and the weight, given v, p and q for the three results of backward."""
     grouped = _Groups(x, groups, is_fixed, backend)
     grouped.recall(statistics, eps)

@@ -1,0 +1,46 @@
+"""Every example in the docs runs."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from gradwright.checks import CHECKS
+from gradwright.sweep.baseline import Baseline
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+COMMANDS = [
+    line
+    for text in PAGES.values()
+    for block in blocks(text, "console")
+    for line in re.findall(r"\$ gradwright (.*)", block)
+]
+
+
+@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if blocks(text, "python")])
+def test_the_python_of_a_page(name):
+    exec("\n".join(blocks(PAGES[name], "python")), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command(line, command):
+    done = command(*shlex.split(line))
+    assert re.match(r".*: (pass|fail)", done.stdout), done.stderr
+    assert done.returncode == 0 or "instance_norm" in line
+
+
+def test_the_baseline(tmp_path):
+    (tmp_path / "known.toml").write_text(*blocks(PAGES["sweep.md"], "toml"))
+    assert [entry.check for entry in Baseline(tmp_path / "known.toml").entries] == ["empty"]
+
+
+def test_every_check_is_described():
+    assert re.findall(r"^\| `(\w+)`", PAGES["checks.md"], re.MULTILINE) == list(CHECKS)
