@@ -131,10 +131,12 @@ class Exam:
             self.refusal = str(refusal)
             return None
         except Broken as broken:
+            if broken.case.levels and is_not_offered(broken):
+                return None
             fault = Fault.of(broken)
         self.judged += 1
         if fault is not None and fault.symptom in ("wrong", "differs", "imprecise") and fault.case.variation:
-            return None if "race" in excuses(fault.case) else fault
+            return None if "undefined" in excuses(fault.case) else fault
         return fault
 
     def fits(self, resized: Case) -> bool:

@@ -32,7 +32,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense(masked_grad=False)
 
 
 def reals(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -54,7 +54,9 @@ class _Spy(_torch.OperatorMode):
                 if any((args[0] == bound).any() for bound in (0, *bounds)):
                     self.seen.add("kink" if name in _KINKS else "branch")
         if tracked and name in _SCATTERS and _writes_twice(name, _torch.named_arguments(op, args, kwargs)):
-            self.seen.add("race")
+            self.seen.add("undefined")
+        if name == "polar" and (args[0] < 0).any():
+            self.seen.add("undefined")
         result = op(*args, **kwargs)
         if tracked and name in _NORMS and (result == 0).any():
             self.seen.add("kink")
@@ -76,7 +78,7 @@ def _writes_twice(name: str, arguments: dict[str, Any]) -> bool:
 
 
 def excuses(case: Case) -> set[str]:
-    """Which of these forward meets: a "kink" exactly, the edge of a "branch", a "race" to write one element."""
+    """What forward meets: a "kink" exactly, the edge of a "branch", or an "undefined" call."""
     spy = _Spy()
     with suppress(Refused):
         case.but(wide="").forward(mode=spy)

@@ -6,7 +6,7 @@ import torch
 
 from gradwright.case.case import Refused, Result
 from gradwright.case.draws import Draws
-from gradwright.case.tensors import all_finite, reals
+from gradwright.case.tensors import all_finite, is_inexact, norm, reals
 from gradwright.fault import Fault
 from gradwright.oracle.compare import Gap, relative_distance
 from gradwright.oracle.contrast import FindTwin
@@ -22,6 +22,11 @@ def nonfinite_fault(result: Result, find_twin: FindTwin) -> Fault | None:
     bad = {i: ~reals(result.gradients[i]).isfinite() & reals(case.operands[i].value).isfinite() for i in suspects}
     bad = {index: elements for index, elements in bad.items() if elements.any()}
     if not bad:
+        return None
+    # A scale of ours that leaves forward itself close to overflowing says nothing of backward.
+    if case.variation and any(
+        is_inexact(y) and norm(reals(y)) ** 2 > torch.finfo(y.dtype).max > 1e30 for y in result.outputs
+    ):
         return None
     twin = find_twin(case)
     point = Point((twin and twin.evaluate(result)) or result)

@@ -5,7 +5,7 @@ HELPERS = {
     "tensors_in": """
 def tensors_in(value):
     if isinstance(value, torch.Tensor):
-        return [value.to_dense() if value.layout != torch.strided else value]
+        return [value.to_dense(masked_grad=False) if value.layout != torch.strided else value]
     if hasattr(value, "items") or hasattr(value, "__dataclass_fields__"):
         value = list((value if hasattr(value, "items") else vars(value)).values())
     return [t for item in value for t in tensors_in(item)] if isinstance(value, (list, tuple)) else []
