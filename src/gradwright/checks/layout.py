@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gradwright.case.case import Case, Refused, Result
+from gradwright.case.case import Broken, Case, Refused, Result
 from gradwright.case.undefined import FOLLOW_MEMORY, UNSPECIFIED
 from gradwright.exam import Exam
 from gradwright.fault import Fault
@@ -46,7 +46,11 @@ def layout_faults(exam: Exam, case: Case, kinds: Sequence[str] | None = None, co
             outputs=True,
             indices=arrangement.keeps_values,
         )
-        fault = exam.contrast(contrast, plain.case, plain if arrangement.keeps_values else None)
+        try:
+            expected = plain if arrangement.keeps_values else contrast.control(plain.case)
+        except Broken as broken:  # Repeated values are singular here, in any layout.
+            raise Refused(str(broken)) from broken
+        fault = exam.contrast(contrast, plain.case, expected)
         traits = case.subject.traits
         if fault and (traits.is_random or traits.operators & (FOLLOW_MEMORY | UNSPECIFIED)):
             # Dropout's mask follows memory order too, so the variation is held to its own forward.

@@ -69,7 +69,8 @@ def _faults(exam: Exam, case: Case, order: int) -> Iterator[Fault]:
         return exam.judge(raised(variation, order))
 
     small = exam.small
-    yield from exam.each(chain(values.off_constants(small), islice(values.with_zeros(small), 3)), judge, cost=30)
+    at_values = exam.each(chain(values.off_constants(small), islice(values.with_zeros(small), 3)), judge, cost=30)
+    yield from (fault for fault in at_values if fault.symptom != "raises")  # There it is not offered, and says so.
     yield from exam.each(islice(values.index_variations(small), 1), judge, cost=30)
     ways = islice(sizes.size_variations(small), min(3, len(sizes.free_sizes(small))))
     yield from exam.each(ways, lambda way: exam.resized(way, judge), cost=30)

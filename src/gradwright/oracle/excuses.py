@@ -37,6 +37,7 @@ _KINKS = frozenset(
 )
 _BRANCHES = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _NORMS = frozenset(["linalg_vector_norm", "norm", "dist", "_cdist_forward", "_pdist_forward", "std", "hypot"])
+_FACTORISATIONS = frozenset(("linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "_linalg_solve_ex"))
 _SCATTERS = frozenset(["scatter", "index_put", "index_copy", "put"])
 
 
@@ -60,6 +61,8 @@ class _Spy(_torch.OperatorMode):
         result = op(*args, **kwargs)
         if tracked and name in _NORMS and (result == 0).any():
             self.seen.add("kink")
+        if name in _FACTORISATIONS and result[-1].any():  # It failed, and was asked not to raise.
+            self.seen.add("undefined")
         return result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from gradwright.case.case import Refused
-from gradwright.case.tensors import norm, real_count, reals
+from gradwright.case.tensors import magnitude, norm, real_count, reals
 from gradwright.case.widening import cast
 from gradwright.fault import Fault, Sample, Sampler, as_matrix
 from gradwright.oracle.contrast import relative_error
@@ -137,6 +137,14 @@ def is_negligible(fault: Fault, floor: float, absolute: float) -> bool:
     typical = norm(gradient) / math.sqrt(len(gradient))
     allowed = absolute + floor * max(abs(fault.found), abs(fault.expected)) + min(floor, 1e-5) * typical
     return abs(fault.found - fault.expected) <= allowed
+
+
+def is_saturated(point: Point, fault: Fault) -> bool:
+    """Whether the claimed slope is too small to move a sum such as 1 + erf(x), even at the largest step."""
+    assert fault.found is not None and fault.operand is not None
+    scale = magnitude(point.case.operands[fault.operand].value)
+    weight = max(magnitude(cotangent.value) for cotangent in point.case.cotangents or () if cotangent is not None)
+    return abs(fault.found) * 0.01 * scale <= 8 * point.epsilon * max(1, scale) * weight and point.epsilon < 1e-6
 
 
 def _sampler(point: Point, index: int, step: Step, plain: bool) -> Sampler:

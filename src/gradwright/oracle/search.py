@@ -113,6 +113,8 @@ class Search:
         absolute, relative = self._tolerance
         if locate.is_negligible(fault, max(relative, error_floor(self.users)), absolute):
             return False
+        if fault.expected == 0 and locate.is_saturated(self.point, fault):
+            return False
         if fault.element is not None:
             noise = own_noise(self.point.case.mapped(cast) if self.point.is_wide else self.point.case)
             key = ("gradient", fault.operand)

@@ -12,7 +12,7 @@ from gradwright.case.draws import Draws
 from gradwright.case.operand import Operand
 from gradwright.case.tensors import is_inexact
 from gradwright.variations.growth import PROBES, largest_affordable
-from gradwright.variations.structure import like_original
+from gradwright.variations.structure import like_original, total_length
 
 SMALL = 2048  # elements among the arguments; a larger example is shrunk before it is varied
 _LARGEST = 40_000  # elements among the arguments of a grown example
@@ -50,6 +50,8 @@ def reshaped(case: Case, shapes: Shapes, moves: Mapping[int, int]) -> Case | Non
     changes = {}
     for index, shape in shapes.items():
         operand = case.operands[index]
+        if (total := total_length(operand.value, case)) and (total in moves or shape != operand.value.shape):
+            return None
         values = _resized(operand, shape, Draws(case.seed, "sizes", index)) if shape != operand.value.shape else None
         if not is_inexact(operand.value) and operand.value.dtype != torch.bool and 0 not in shape:
             try:
@@ -87,7 +89,8 @@ def _in_range(values: Tensor, original: Tensor, moves: Mapping[int, int]) -> Ten
             if new == 0:
                 raise Refused("an index into nothing")
             if int(values.max()) >= new + (largest == old) or int(values.where(values != _IGNORED, 0).min()) < -new:
-                scaled = values.long() * new // old
+                # A label that was never 0 stays off it, since 0 may be the blank or the padding.
+                scaled = (values.long() * new // old).clamp(min=min(1, new - 1) if original.min() > 0 else -new)
                 values = torch.where(values < -old, values, scaled.to(values.dtype)).where(values != _IGNORED, values)
     return values
 

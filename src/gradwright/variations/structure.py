@@ -38,9 +38,25 @@ def _all_one(values: Tensor, close: float) -> bool:
 
 def are_offsets(values: Tensor, case: Case) -> bool:
     """Boundaries from 0 to a length, or the lengths between them. A kernel relies on their covering the input."""
-    if values.ndim != 1 or values.dtype not in (torch.int32, torch.int64) or not 0 < len(values) <= 1 << 16:
-        return False
-    sizes = {size for operand in case.operands for size in operand.value.shape}
+    if values.ndim != 1 or not _may_count(values):
+        return bool(total_length(values, case))
     listed = values.tolist()
-    is_rising = listed[0] == 0 and listed == sorted(listed) and listed[-1] in sizes - {len(listed) - 1}
-    return is_rising or (min(listed) > 0 and sum(listed) in sizes)
+    is_rising = listed[0] == 0 and listed == sorted(listed) and listed[-1] in _sizes(case) - {len(listed) - 1}
+    return is_rising or bool(total_length(values, case))
+
+
+def total_length(values: Tensor, case: Case) -> int:
+    """The size that these integers add up to, if they look like the lengths of its segments, or else 0."""
+    if not _may_count(values) or values.shape[-1] < 2 or values.min() < 0:
+        return 0
+    totals = set(values.sum(-1).flatten().tolist())
+    is_plausible = len(totals) == 1 and not totals & {values.shape[-1], int(values.max())}
+    return totals.pop() if is_plausible and totals <= _sizes(case) else 0
+
+
+def _may_count(values: Tensor) -> bool:
+    return values.dtype in (torch.int32, torch.int64) and values.ndim > 0 and 0 < values.numel() <= 1 << 16
+
+
+def _sizes(case: Case) -> set[int]:
+    return {size for operand in case.operands for size in operand.value.shape}
