@@ -66,6 +66,10 @@ def test_the_report_accounts_for_all_twenty_checks():
     ("fn", "reason"),
     [
         (lambda x: x * torch.tensor(np.random.default_rng().random()), "another result each time"),
+        (
+            lambda x: x.sin() + torch.from_numpy(np.random.default_rng().normal(size=x.shape)),
+            "another result each time",
+        ),
         (lambda x: (-x.abs() - 1).log(), "no output has a finite element"),
         (lambda x: torch.special.zeta(x.abs() + 2, torch.tensor(2.0)), "not offered"),
     ],

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from architectures import ARCHITECTURES, OneColumnOff, plant
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from zoo.faults import leaf
+from zoo.faults import FAULTS, leaf
 
 from gradwright import GradientError, UsageError, audit
 
@@ -97,6 +97,13 @@ def test_inside_a_checkpoint(reentrant):
     model = around(off)
     report = audited(model, lambda: checkpoint(model, leaf(3, 4), use_reentrant=reentrant).sum().backward())
     assert [finding.module for finding in report.findings] == ["1"]
+
+
+def test_a_workspace_that_a_later_call_overwrites():
+    fn, _ = FAULTS["workspace_shared_between_calls"][1](True)
+    model = nn.Sequential(nn.Linear(4, 4), Apply(fn), Apply(fn))
+    (finding,) = audited(model, lambda: model(leaf(3, 4)).sum().backward()).findings
+    assert (finding.module, finding.check) == ("1", "state")
 
 
 def test_a_custom_operator():

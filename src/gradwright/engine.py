@@ -11,9 +11,12 @@ from gradwright.checks import CHECKS
 from gradwright.exam import Exam, Settings, Skip, is_not_offered
 from gradwright.fault import Fault
 from gradwright.merge import Group, grouped
+from gradwright.oracle.compare import relative_distance
 from gradwright.report.model import CheckOutcome, Report
 
 COARSEST = 0.2  # a pass that would have missed a larger relative error than this means nothing
+_ONE_FORWARD = ("shape", "reentrant", "mutation")
+_UNREPEATABLE = "forward gives another result each time, even with the generators seeded. Fix its randomness or state."
 _ORACLE_CHECKS = {"gradient", "sizes", "values", "indices", "second_order"}
 
 
@@ -53,9 +56,29 @@ def examine(
         outcome, faults = _run(name, exam)
         examination.outcomes.append(outcome)
         examination.faults += [(name, fault) for fault in faults]
-    if not examination.faults:
+    if any(fault.found is not None and name not in _ONE_FORWARD for name, fault in examination.faults) and not _repeats(
+        exam
+    ):
+        examination.faults = [(name, fault) for name, fault in examination.faults if name in _ONE_FORWARD]
+        examination.outcomes = [
+            outcome
+            if outcome.name in _ONE_FORWARD
+            else CheckOutcome(outcome.name, "skipped", note="forward does not repeat")
+            for outcome in examination.outcomes
+        ]
+        examination.undecided = _UNREPEATABLE
+    elif not examination.faults:
         _weigh(examination, names)
     return examination
+
+
+def _repeats(exam: Exam) -> bool:
+    """Whether forward gives the same outputs each time. If not, no two runs can be compared."""
+    try:
+        runs = [[output.detach() for output in exam.example.forward().outputs] for _ in range(3)]
+    except (Refused, Broken):
+        return True
+    return all(relative_distance(run, runs[0]) <= max(1e-4, 8 * exam.example.epsilon) for run in runs[1:])
 
 
 def _first_order_is_not_offered(exam: Exam) -> str:
@@ -106,9 +129,8 @@ def _why_undecided(exam: Exam, resolution: float) -> str:
     result = exam.oracle.result
     if not any(c and c.value.count_nonzero() for c in result.case.cotangents or ()):
         return "no output has a finite element. Give an example inside the function's domain."
-    again = result.case.forward().outputs
-    if any(a.shape != b.shape or not torch.allclose(a, b, 1e-2, 0, True) for a, b in zip(again, result.outputs)):
-        return "forward gives another result each time, even with the generators seeded. Fix its randomness or state."
+    if not _repeats(exam):
+        return _UNREPEATABLE
     if not all(gradient.isfinite().all() for gradient in result.gradients.values()):
         return "the gradient is not finite, and the function is not smooth there. Give an example where it is."
     size = f"an error of {resolution:.0%} would pass" if math.isfinite(resolution) else "no step gives a slope"

@@ -16,6 +16,7 @@ _PRECEDENCE = (
     "precision",
     "gradient",
     "indices",
+    "values",
     "empty",
 )
 _ORACLE = ("wrong", "imprecise", "nonfinite")

@@ -135,3 +135,16 @@ def test_offsets_past_two_to_the_31(backend):
     for fn, args in (call("cross_entropy", x, torch.tensor([1, 3])), call("batch_norm", x, None, None, training=True)):
         compact = [x.detach().contiguous().requires_grad_(), *args[1:]]
         torch.testing.assert_close(results(fn, ours, args), results(fn, ours, compact))
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 2)])
+def test_with_fixed_statistics_an_infinite_input_has_a_finite_gradient(shape, backend):
+    fn, args = norm("batch_norm", leaf(shape), tracked=True)
+    args[0].detach()[0, 1] = math.inf
+    torch.testing.assert_close(results(fn, ours, args)[1], results(fn, PYTORCH, args)[1])
+
+
+@pytest.mark.parametrize("beta", [math.inf, 1e-50])
+def test_an_extreme_beta(beta, backend):
+    x = leaf(5)
+    assert ours.smooth_l1_loss(x, x.detach(), beta=beta) == 0

@@ -27,7 +27,7 @@ ONE_OF_EACH = [
 STATELESS = [name for name in CALLS if name not in ("batch", "instance")]
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "mask"])
+@pytest.mark.parametrize("name", CALLS)
 def test_it_compiles_to_one_graph(name, backend):
     fn, args = CALLS[name]()
     torch.compiler.reset()

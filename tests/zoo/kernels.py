@@ -239,6 +239,27 @@ def sinc_divides_zero_by_zero(bug):
     return (lambda x: torch.where(x == 0, 1.0, x.sin() / (x if bug else x.where(x != 0, 1)))), (leaf(5, 6),)
 
 
+@fault("values")
+def norm_forgets_a_weight_of_ones(bug):
+    def vjp(g, x, w):
+        return (g if bug else g * w) * x.cos(), (g * x.sin()).sum(0)
+
+    return rule(lambda x, w: x.sin() * w, vjp), (leaf(5, 8), torch.ones(8, requires_grad=True))
+
+
+@fault("gradient")
+def bfloat16_only_gate_is_ten_percent_off(bug):
+    def primal(a, b):
+        if a.dtype != torch.bfloat16:
+            raise TypeError("bfloat16 only")
+        return (F.silu(a.float()) * b).bfloat16()
+
+    def vjp(g, a, b):
+        return pullback(lambda a: primal(a, b), g, a) * (1.1 if bug else 1), g * F.silu(a)
+
+    return rule(primal, vjp), tuple(torch.randn(8, 32).bfloat16().requires_grad_() for _ in range(2))
+
+
 class Spiking(nn.Module):
     """It keeps its membrane potential from call to call."""
 
@@ -337,6 +358,14 @@ def opaque_relu_net():
 
 
 TRAPS = {
+    "permutation": lambda: (
+        rule(lambda x, p: x[p], lambda g, x, p: (g[p.argsort()], None)),
+        (leaf(16, 3), torch.randperm(16)),
+    ),
+    "saturated": lambda: (torch.special.ndtr, (torch.tensor([-8.5], requires_grad=True),)),
+    "epsilon_of_the_dtype": lambda: (lambda x: F.rms_norm(x, x.shape[-1:]), (leaf(1),)),
+    "work_that_grows_steeply": lambda: (lambda x: torch.combinations(x, 4), (leaf(5),)),
+    "no_target_counts": lambda: (F.nll_loss, (leaf(3, 4), torch.tensor([-100, 1, 2]))),
     "ill_conditioned_solve": lambda: (torch.linalg.solve, (hilbert(5), leaf(5, 2))),
     "eigenvalues": lambda: (torch.linalg.eigvalsh, (hilbert(4),)),
     "plain_cholesky": lambda: (torch.linalg.cholesky, ((hilbert(4).detach() + torch.eye(4)).requires_grad_(),)),

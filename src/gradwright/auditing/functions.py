@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradwright import _torch
+from gradwright.auditing.calls import Call, departure, fingerprint
 from gradwright.auditing.operators import Watcher, nonfinite_fault, signature, snapshot
 from gradwright.auditing.places import Place
 from gradwright.case.case import Broken, Case, Refused
@@ -25,17 +25,6 @@ from gradwright.exam import Settings
 from gradwright.report.model import OperatorOutcome
 
 _KEPT_IN_MEMORY = 1 << 14  # elements; a larger input waits for backward on disk, so memory does not grow with depth
-
-
-@dataclass
-class _Call:
-    """One call, from its forward to its backward."""
-
-    function: Callable[..., Any]
-    load: Callable[[], tuple[Any, Any]]  # gives its arguments as they were
-    autocast: list[tuple[str, torch.dtype]]
-    outputs: list[int | None]  # for each output tensor, its place among the node's grad_outputs
-    communicates: bool
 
 
 class Interceptor:
@@ -84,8 +73,14 @@ class Interceptor:
         node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
         if node is not None:
             positions = [output.output_nr if output.grad_fn is node else None for output in outputs]
-            call = load and _Call(function, load, autocast_state(), positions, collectives != self._watcher.collectives)
-            self._watch_backward(node, function, call or None, key, outcome, place)
+            call = None
+            if load is not None:
+                distinct = list(dict.fromkeys(map(id, tensors)))
+                inputs = [distinct.index(id(x)) for x in args if isinstance(x, Tensor)]
+                with _torch.without_modes():
+                    communicates = collectives != self._watcher.collectives
+                    call = Call(function, load, autocast_state(), positions, communicates, inputs, fingerprint(outputs))
+            self._watch_backward(node, function, call, key, outcome, place)
         return result
 
     def _ignores_operator(self, op: _torch.Operator) -> bool:
@@ -114,7 +109,7 @@ class Interceptor:
         return load
 
     def _watch_backward(
-        self, node: Any, function: Any, call: _Call | None, key: Any, outcome: OperatorOutcome, place: Place
+        self, node: Any, function: Any, call: Call | None, key: Any, outcome: OperatorOutcome, place: Place
     ) -> None:
         watcher = self._watcher
         seen: list[Any] = []  # the grad_outputs, and the watcher's counts before backward ran
@@ -138,7 +133,7 @@ class Interceptor:
                     self._ledger.unjudged(outcome, "it talks to other processes")
                 elif seen[2] != watcher.accumulations:
                     self._ledger.unjudged(outcome, "its backward writes to .grad itself")
-                elif not self._judge(call, seen[0], outcome, place):
+                elif not self._judge(call, seen[0], gradients, outcome, place):
                     seen.clear()
                     return
                 self._done.add(key)
@@ -157,7 +152,7 @@ class Interceptor:
             self._is_judging = False
 
     @contextmanager
-    def _case(self, call: _Call, grad_outputs: Any) -> Iterator[Case]:
+    def _case(self, call: Call, grad_outputs: Any) -> Iterator[Case]:
         args, kwargs = call.load()
         with surveyed(call.function, args, kwargs, autocast=call.autocast) as case:
             grads = [None if position is None else grad_outputs[position] for position in call.outputs]
@@ -165,7 +160,7 @@ class Interceptor:
                 cotangents=tuple(None if g is None else Operand.of("grad_output", g, "grad_output") for g in grads)
             )
 
-    def _judge(self, call: _Call, grad_outputs: Any, outcome: OperatorOutcome, place: Place) -> bool:
+    def _judge(self, call: Call, grad_outputs: Any, gradients: Any, outcome: OperatorOutcome, place: Place) -> bool:
         """False where this call could show nothing, so that the next one gets its turn."""
         if not any(g is not None and g.isfinite().all() and g.any() for g in grad_outputs):
             self._ledger.unjudged(outcome, "its grad_output is zero or not finite")
@@ -173,6 +168,9 @@ class Interceptor:
         try:
             with self._case(call, grad_outputs) as case:
                 examination = examine(case, Settings(), ["gradient"])
+                if not examination.faults and (spoilt := departure(call, examination.exam, gradients)):
+                    self._ledger.failed(outcome, "state", spoilt, place, per_module=True)
+                    return True
                 for _, fault in examination.faults:
                     if fault.symptom == "raises":  # The real backward ran, so it needs something that a copy lacks.
                         raise Refused(fault.message)
@@ -190,7 +188,7 @@ class Interceptor:
         return True
 
     def _blame(
-        self, call: _Call | None, function: Any, grad_outputs: Any, outcome: OperatorOutcome, place: Place, is_nan: bool
+        self, call: Call | None, function: Any, grad_outputs: Any, outcome: OperatorOutcome, place: Place, is_nan: bool
     ) -> Callable[[], None]:
         def report() -> None:
             with self._judging(), ExitStack() as stack:

@@ -31,6 +31,7 @@ class Places:
             getattr(item, "__self__", item) if getattr(item, "__name__", "") == "apply" else item for item in ignore
         ]
         self._ignored_code = {item.__code__ for item in self._ignore if hasattr(item, "__code__")}
+        self.unmatched = {item for item in self._ignore if isinstance(item, str)}
         self._known: dict[int, tuple[str, bool, nn.Module]] = {}
         self._by_node: dict[int, Place] = {}
         self._latest = -1
@@ -45,6 +46,7 @@ class Places:
                     raise UsageError(misspelt("module", item, names))
 
     def ignores(self, function: Any, name: str) -> bool:
+        self.unmatched.discard(name)
         return any(item is function or item == name for item in self._ignore)
 
     def note(self) -> None:
@@ -88,6 +90,6 @@ class Places:
     def _learn(self, model: nn.Module) -> None:
         ignored: set[int] = set()
         for name, module in model.named_modules():
-            if self.ignores(module, name) or self.ignores(type(module), type(module).__name__):
+            if self.ignores(module, name) | self.ignores(type(module), type(module).__name__):
                 ignored.update(map(id, module.modules()))
             self._known[id(module)] = (name, id(module) in ignored, module)

@@ -41,7 +41,7 @@ def audit(model: nn.Module | None = None, *, ignore: Any = (), raise_exception: 
     watcher = Watcher(ledger, places)
     with ExitStack() as stack:
         stack.callback(_running.release)
-        stack.callback(_fill, report, ledger)
+        stack.callback(_fill, report, ledger, places)
         interceptor = Interceptor(watcher, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwright-"))))
         stack.callback(interceptor.close)
         stack.callback(watcher.tracer.settle)
@@ -52,7 +52,8 @@ def audit(model: nn.Module | None = None, *, ignore: Any = (), raise_exception: 
         raise GradientError(report)
 
 
-def _fill(report: Report, ledger: Ledger) -> None:
+def _fill(report: Report, ledger: Ledger, places: Places) -> None:
+    report.notes += [f"Nothing named {name!r} ran, so it was not ignored." for name in sorted(places.unmatched)]
     report.findings = ledger.findings
     report.operators = sorted(ledger.operators.values(), key=lambda operator: operator.name)
     if ledger.compiled:

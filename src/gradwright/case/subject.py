@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -35,6 +34,8 @@ class Traits:
     draw_dtypes: list[torch.dtype | None] = field(default_factory=list)  # of each random operator, in order
     draws_on_host: bool = True
     epsilon: float = 0.0  # of the narrowest dtype computed in
+    calls: int = 0  # of operators
+    is_pointwise: bool = True
     reads: int = 0  # of a tensor's value by Python
     hidden_epsilon: float = 0.0  # of a cast that shows only in the differences
     largest_index: int = -1  # in the integer tensors that the function holds itself
@@ -166,8 +167,8 @@ def _positional_names(function: Any, count: int) -> list[str]:
     except (TypeError, ValueError):  # Built-in functions have no signature.
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if is_apply and names and re.fullmatch("_?(ctx|context|self)", names[0]):
-        del names[0]
+    if is_apply and owner.setup_context is torch.autograd.Function.setup_context:  # type: ignore[union-attr]
+        del names[:1]  # the ctx
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
 

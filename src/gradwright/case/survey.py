@@ -54,6 +54,8 @@ class _Surveyor(_torch.OperatorMode):
     def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = _torch.operator_name(op)
         self.traits.operators.add(name)
+        self.traits.calls += 1
+        self.traits.is_pointwise &= torch.Tag.pointwise in op.tags
         self.traits.reads += name in READS
         self.traits.has_custom_operator |= op.namespace not in ("aten", "prim", "profiler")
         for tensor in tensors_in((args, kwargs)):

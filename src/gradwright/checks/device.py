@@ -39,7 +39,12 @@ def check(exam: Exam) -> Iterator[Fault]:
     if not exam.settings.vary:
         return
     small = exam.small
-    edges = chain(values.constants_zeroed(small), values.value_variations(small), values.index_variations(small))
+    edges = chain(
+        values.constants_zeroed(small),
+        values.extremes(small),
+        values.value_variations(small),
+        values.index_variations(small),
+    )
     yield from exam.each(edges, test, cost=10)
     resized = chain(sizes.empty_variations(small), sizes.size_variations(small))
     yield from exam.each(resized, lambda ways: exam.resized(ways, test), cost=10)

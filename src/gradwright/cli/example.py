@@ -123,6 +123,8 @@ def _tensor(text: str, shape: list[int], options: list[str]) -> torch.Tensor:
     for option in options:
         if match := _RANGE.fullmatch(option):
             bounds = float(match[1]), float(match[2])
+            if bounds[0] > bounds[1]:
+                raise UsageError(f"The range in {text} runs backwards. Write the lower end first.")
         elif option == "nograd":
             takes_gradient = False
         elif option in DTYPES:

@@ -30,6 +30,8 @@ class Refusal(click.ClickException):
 def plain_errors() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise  # Click ends quietly.
     except (UsageError, OSError) as error:
         raise Refusal(text.printable(str(error))) from None
     except KeyboardInterrupt:

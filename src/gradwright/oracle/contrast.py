@@ -35,9 +35,13 @@ class Contrast:
         """`point` has its grad_outputs. Results that are already known may be passed in."""
         expected = expected or self.control(point)
         found = found or self.trial(point)
-        shapes = [[tuple(output.shape) for output in result.outputs] for result in (found, expected)]
+        # A dtype is compared only where both ways were given the same ones.
+        typed = found.case.wide == expected.case.wide and found.case.subject is expected.case.subject
+        shapes = [
+            [(tuple(y.shape), y.dtype) if typed else tuple(y.shape) for y in r.outputs] for r in (found, expected)
+        ]
         if self.outputs and shapes[0] != shapes[1]:
-            cause = f"The outputs have the shapes {shapes[0]}, and should have {shapes[1]}."
+            cause = f"The outputs are {shapes[0]}, and should be {shapes[1]}."
             return Fault(self.symptom, found.case, cause=cause, recipe=self.recipe, control=expected.case)
         gaps = self._gaps(found, expected, twin)
         lasting = {key: gap.wrong for key, gap in gaps.items()}

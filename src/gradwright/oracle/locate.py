@@ -22,7 +22,7 @@ def narrow_down(direction: Direction, strength: Callable[[Direction], float]) ->
         first = strength(halves[0])
         second = 0.0 if first > max(1, whole / 2) else strength(halves[1])
         direction, whole = (halves[0], first) if first >= second else (halves[1], second)
-        if whole > 1:  # It may dip below and come back, as the elements that drown it drop out.
+        if whole > 2:  # It may dip below and come back, as the elements that drown it drop out.
             shown = direction
     return shown
 

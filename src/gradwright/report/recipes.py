@@ -92,9 +92,9 @@ _BETWEEN = {
 }
 _COMPILED = "fn, eager = torch.compile(fn, options=dict(fallback_random=True)), fn\n"
 _SHAPES = (
-    "found = [tuple(y.shape) for y in outputs]\n"
+    "found = [(y.shape, y.dtype) for y in outputs]\n"
     + _CONTROL
-    + "assert found == [tuple(y.shape) for y in outputs], found\n"
+    + "assert found == [(y.shape, y.dtype) for y in outputs], found\n"
 )
 _RUNS = "backward(outputs, inputs, grad_outputs)\n"
 

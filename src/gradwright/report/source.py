@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradwright import _torch
+from gradwright.case.subject import name_of
 
 _LITERAL_ELEMENTS = 300
 _NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft", "torch.Tensor")
@@ -110,7 +111,7 @@ class Source:
         try:
             pickler.dump(value)
         except Exception:  # Pickling runs the user's code, which may raise anything.
-            what = getattr(value, "__qualname__", type(value).__qualname__)
+            what = name_of(value)
             self.missing.append(f"yours_{len(self.missing)} = ...  # Fill in {what!r}, which cannot be imported.")
             return f"yours_{len(self.missing) - 1}"
         for module in pickler.modules:

@@ -20,6 +20,7 @@ from gradwright.sweep.plan import Plan, Task
 from gradwright.sweep.samples import Sample, most_diverse, samples
 
 VARIED_SAMPLES = 12  # of each operator get every check; all the others are checked as they are
+_VARIED_BUDGET = 200  # operator calls in their forward passes, so that a transformer costs no more than a dozen sums
 _EVERY_CHECK = [name for name in CHECKS if name not in ("compile", "reference")]
 _AS_GIVEN = ["gradient", "reentrant", "device"]
 _WITHOUT_GRADIENT = ["layout", "device"]
@@ -40,6 +41,14 @@ def run_task(plan: Plan, task: Task) -> Report:
     return tally.report()
 
 
+def _breaks_on_cpu(fault: Fault) -> bool:
+    try:
+        fault.case.mapped(torch.Tensor.cpu).evaluate()
+    except (Refused, Broken) as error:
+        return isinstance(error, Broken)
+    return False
+
+
 class _Tally:
     def __init__(self, plan: Plan, task: Task) -> None:
         self.plan, self.task, self.device = plan, task, torch.device(plan.device)
@@ -50,10 +59,17 @@ class _Tally:
         self._variations: dict[str, int] = {}
         self._failures: dict[str, int] = {}
         self._refusals: list[str] = []
+        self._spent, self._left_out = 0.0, 0
 
     def add(self, sample: Sample, is_varied: bool) -> None:
         try:
             with surveyed(sample.function, sample.args, sample.kwargs, self.plan.seed, self.device) as case:
+                cost = max(case.subject.traits.calls, case.size // 1000)
+                is_varied = is_varied and self._spent < _VARIED_BUDGET
+                self._spent += cost if is_varied else cost / 30
+                if self._spent > 3 * _VARIED_BUDGET and not is_varied:
+                    self._left_out += 1
+                    return
                 names = _EVERY_CHECK if is_varied else _AS_GIVEN
                 if not case.subject.traits.has_graph:
                     self.outcome.note = "it has no gradient"
@@ -103,7 +119,9 @@ class _Tally:
         finding = to_finding(group.check, fault, group.also, self.plan.imports, self.task.op)
         finding.dtype = self.task.dtype
         if self.device.type != "cpu":
-            finding.cpu_too = group.check != "device" and self._fails_on_cpu(sample, [group.check])
+            finding.cpu_too = (
+                _breaks_on_cpu(fault) if group.check == "device" else self._fails_on_cpu(sample, [group.check])
+            )
         self._report.findings.append(finding)
 
     def _fails_on_cpu(self, sample: Sample, names: Sequence[str]) -> bool:
@@ -120,6 +138,8 @@ class _Tally:
         if self._report.findings or outcome.count:
             outcome.status = "fail" if self._report.findings else "pass"
             outcome.note = f"{len(self._refusals)} samples do not run: {self._refusals[0]}" if self._refusals else ""
+            if self._left_out:
+                outcome.note = f"{self._left_out} costly samples were left out. {outcome.note}".strip()
         elif self._refusals:
             outcome.status, outcome.note = "unsupported", self._refusals[0]
         self._report.checks = [

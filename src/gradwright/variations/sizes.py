@@ -12,7 +12,7 @@ from gradwright.case.draws import Draws
 from gradwright.case.operand import Operand
 from gradwright.case.tensors import is_inexact
 from gradwright.variations.growth import PROBES, largest_affordable
-from gradwright.variations.structure import like_original, total_length
+from gradwright.variations.structure import is_constant, is_permutation, like_original, total_length
 
 SMALL = 2048  # elements among the arguments; a larger example is shrunk before it is varied
 _LARGEST = 40_000  # elements among the arguments of a grown example
@@ -76,7 +76,13 @@ def _resized(operand: Operand, shape: tuple[int, ...], draws: Draws) -> Tensor:
             values = values.index_select(dim, torch.arange(size, device=values.device) % values.shape[dim])
             if not is_inexact(original) and original.ndim == 1 and bool((original.diff() >= 0).all()):
                 values = values.sort().values  # Offsets stay in order.
-    if operand.requires_grad and any(new > old for new, old in zip(shape, original.shape)):
+    if is_permutation(original):
+        return values.argsort(stable=True).argsort().to(original.dtype)
+    if (
+        operand.requires_grad
+        and not is_constant(original)
+        and any(new > old for new, old in zip(shape, original.shape))
+    ):
         values = (values * (1 - 0.5 * draws.fractions(values))).to(original.dtype)  # Repeats would be ties.
     return like_original(values, original).contiguous()
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gradwright.case.case import Case
+from gradwright.case.tensors import is_inexact
 
 
 def like_original(values: Tensor, original: Tensor) -> Tensor:
@@ -13,12 +14,12 @@ def like_original(values: Tensor, original: Tensor) -> Tensor:
     close = 4 * max(torch.finfo(original.dtype).eps, 1e-6)
     sample = original if original.numel() <= 1 << 16 or original.ndim < 3 else original[:1]
     if original.ndim >= 2 and original.shape[-1] == original.shape[-2] > 2 and values.shape[-1] == values.shape[-2]:
-        is_constant = bool((sample == sample.reshape(-1)[0]).all())
-        if not is_constant and torch.equal(sample, sample.mT):
+        is_uniform = bool((sample == sample.reshape(-1)[0]).all())
+        if not is_uniform and torch.equal(sample, sample.mT):
             values = (values + values.mT) / 2
-        if not is_constant and torch.equal(sample, sample.tril()):
+        if not is_uniform and torch.equal(sample, sample.tril()):
             values = values.tril()
-        if not is_constant and torch.equal(sample, sample.triu()):
+        if not is_uniform and torch.equal(sample, sample.triu()):
             values = values.triu()
     for dim in dict.fromkeys((original.ndim - 1, min(1, original.ndim - 1))):
         if original.shape[dim] > 1:
@@ -34,6 +35,23 @@ def like_original(values: Tensor, original: Tensor) -> Tensor:
 
 def _all_one(values: Tensor, close: float) -> bool:
     return bool(((values - 1).abs() < 2 * close).all())
+
+
+def is_constant(values: Tensor) -> bool:
+    """All ones or all zeros, as parameters start out."""
+    if not is_inexact(values) or not values.numel():
+        return False
+    first = values.reshape(-1)[0]
+    return first.item() in (0, 1) and bool((values == first).all())
+
+
+def is_permutation(values: Tensor) -> bool:
+    return (
+        values.ndim == 1
+        and _may_count(values)
+        and len(values) > 2
+        and sorted(values.tolist()) == list(range(len(values)))
+    )
 
 
 def are_offsets(values: Tensor, case: Case) -> bool:

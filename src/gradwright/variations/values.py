@@ -1,5 +1,6 @@
 """The same example at other values, and with repeated integers."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -7,9 +8,8 @@ from torch import Tensor
 
 from gradwright.case.case import Case
 from gradwright.case.draws import Draws
-from gradwright.case.operand import Operand
 from gradwright.case.tensors import is_inexact, magnitude
-from gradwright.variations.structure import are_offsets, like_original
+from gradwright.variations.structure import are_offsets, is_constant, like_original
 
 _MOST = 6  # operands that are varied one by one
 
@@ -28,14 +28,6 @@ def _changed(case: Case, label: str, indices: list[int], change: Callable[[Tenso
         yield case.varied(f"{', '.join(names) if len(names) <= 3 else f'{len(names)} inputs'} {label}", replaced)
 
 
-def _is_constant(operand: Operand) -> bool:
-    values = operand.value
-    if not is_inexact(values) or not values.numel():
-        return False
-    first = values.reshape(-1)[0]
-    return first.item() in (0, 1) and bool((values == first).all())
-
-
 def _arguments(case: Case) -> list[int]:
     """What callers choose freely: the arguments that take a gradient, or else the floating ones that do not."""
     arguments = [i for i, o in enumerate(case.operands) if o.role == "argument" and is_inexact(o.value)]
@@ -45,7 +37,7 @@ def _arguments(case: Case) -> list[int]:
 def off_constants(case: Case) -> Iterator[Case]:
     """Ones and zeros, as parameters start out, hide a missing factor or term."""
     draws = Draws(case.seed, "values")
-    constants = [i for i, operand in enumerate(case.operands) if _is_constant(operand)]
+    constants = [i for i, operand in enumerate(case.operands) if is_constant(operand.value)]
     label = "moved off ones and zeros"
     yield from _changed(case, label, constants, lambda value: 0.2 + 0.6 * draws.fractions(value))
 
@@ -81,6 +73,24 @@ def constants_zeroed(case: Case) -> Iterator[Case]:
     fixed = [i for i, o in enumerate(case.operands) if is_inexact(o.value) and not o.requires_grad]
     for index in fixed[:_MOST]:
         yield from _changed(case, "all zero", [index], torch.zeros_like)
+
+
+def extremes(case: Case) -> Iterator[Case]:
+    """Values that a device's kernel may swallow or truncate. These too suit only a comparison."""
+    for special in (math.nan, math.inf):
+
+        def planted(value: Tensor, special: float = special) -> Tensor:
+            return (
+                value.flatten()
+                .index_fill(0, torch.arange(min(1, value.numel()), device=value.device), special)
+                .view(value.shape)
+            )
+
+        yield from _changed(case, f"with a first element of {special}", _arguments(case)[:1], planted)
+    if case.subject.traits.is_pointwise and (
+        wide := [i for i, o in enumerate(case.operands) if o.value.dtype == torch.int64]
+    ):
+        yield from _changed(case, "past 2^40", wide[:1], lambda value: value * (2**40 + 1))
 
 
 def index_variations(case: Case) -> Iterator[Case]:

@@ -84,7 +84,10 @@ def _differentiate(
         parameters[1, channel] = sum_g
         if order == 1:
             parameters[0, channel] = sum_gu
-            _set_figures(figures, 0, place, group, slope, offset, rstd * w, 0.0)
+            # With fixed statistics g takes the place of x, since an infinity in x must not reach the gradient.
+            _set_figures(figures, 0, place, group if share else (0.0, 0.0, 0.0), slope, offset, rstd * w, 0.0)
+            if not share:
+                figures[1, place], figures[2, place] = rstd * w, 0.0
         else:
             parameters[0, channel] = rstd * totals[4, place] + slope * sum_gu + offset * sum_g
             _set_figures(figures, 0, place, group, bend, lift, rstd * along + of_h * w, of_v)
@@ -229,9 +232,10 @@ def run(
                     base + block * block_rows * channels + channel * pitch,
                     min(block_rows, rows - block * block_rows),
                 )
+                terms, centred = (0, gs) if is_fixed and order == 1 else (order, xs)
                 _combine(
-                    order,
-                    (xs, gs, vs, pointer(out, token)),
+                    terms,
+                    (centred, gs, vs, pointer(out, token)),
                     offset,
                     count,
                     last,

@@ -25,7 +25,7 @@ def flat_positions(index: Tensor, outer: Tensor | None, size: int, dim: int, bac
 
 
 def take(x: Tensor, positions: Tensor, start: int, stop: int, backend: str) -> Tensor:
-    if x.dtype not in TOKENS or not x.is_contiguous():
+    if x.dtype not in TOKENS or not x.is_contiguous() or not positions.numel():
         return defined.take.definition(x, positions, start, stop, "portable")
     x, positions, shape = dense(x, x.dtype), dense(positions, torch.int64), x.shape
     rows = empty((*shape[:start], *positions.shape, *shape[stop:]), x.dtype)
@@ -36,7 +36,7 @@ def take(x: Tensor, positions: Tensor, start: int, stop: int, backend: str) -> T
 
 
 def put(g: Tensor, positions: Tensor, start: int, stop: int, shape: list[int], backend: str) -> Tensor:
-    if g.dtype not in TOKENS:
+    if g.dtype not in TOKENS or not positions.numel():
         return defined.put.definition(g, positions, start, stop, shape, "portable")
     g, positions, result = dense(g, g.dtype), dense(positions, torch.int64), empty(shape, g.dtype)
     outer, size, inner = math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])

@@ -11,7 +11,7 @@ from gradwright.nn.gpu.tiles import Value, load, own_tile, store, strided
 
 
 def add_rows(rows: Tensor, positions: Tensor, count: int) -> Tensor:
-    if not rows.is_floating_point():
+    if not rows.is_floating_point() or not rows.numel():
         return portable.add_rows(rows, positions, count)
     ordered, order = positions.sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(count + 1, device=rows.device))

@@ -44,7 +44,7 @@ def cross_entropy(
     if label_smoothing > 1:
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
     if input.ndim == 0:
-        raise IndexError("The input has no dimension for the classes. Give it at least one.")
+        raise RuntimeError("The input has no dimension for the classes. Give it at least one.")
     if target.shape != input.shape:
         x, target = _with_classes(input, target)
         arguments = (x, target, _class_weights(x, weight), ignore_index, max(label_smoothing, 0.0), reduction)

@@ -40,8 +40,6 @@ def index(x: Tensor, indices: Any) -> Tensor:
             raise IndexError(
                 f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}"
             ) from None
-    if not tensors[0].numel():
-        backend = "portable"
     positions = None
     for dim, tensor in zip(dims, tensors):
         positions = flat_positions(tensor, positions, x.shape[dim], dim, backend)

@@ -69,6 +69,12 @@ class _Groups:
         result = self.passes.combine(self.x, *coefficients, [(as_3d(t), self._flat(scale)) for t, scale in terms])
         return from_3d(result, self.shape, self.channels_last)
 
+    def scaled(self, g: Tensor, factor: Tensor) -> Tensor:
+        zeros = self._flat(torch.zeros_like(factor))
+        return from_3d(
+            self.passes.combine(as_3d(g), zeros, self._flat(factor), zeros, []), self.shape, self.channels_last
+        )
+
     def _sums(self, g: Optional = None, v: Optional = None) -> list[Tensor]:
         totals = self.passes.sums(self.x, self._flat(self.shift), g, v, self.over_batch)
         return [total.reshape(self.sizes) for total in totals]
@@ -107,7 +113,9 @@ def normalize_backward(
     w, rstd = grouped.vector(weight, 1.0), grouped.rstd
     sum_g, sum_gu = grouped.unit_sums(g)
     grad_x = None
-    if wants_input:
+    if wants_input and is_fixed:  # It does not depend on x, so an infinity there must not reach it.
+        grad_x = grouped.scaled(g, rstd * w)
+    elif wants_input:
         slope, offset = formulas.projection(rstd, grouped.mean(w * sum_g), grouped.mean(w * sum_gu))
         grad_x = grouped.combine(slope, offset, (g, rstd * w))
     return grad_x, _over_sets(sum_gu), _over_sets(sum_g)

@@ -22,7 +22,7 @@ def smooth_l1_loss(
 ) -> Tensor:
     """See `torch.nn.functional.smooth_l1_loss`."""
     reduction = reduction_of(size_average, reduce, reduction)
-    if beta < 0:
+    if not beta >= 0:
         raise RuntimeError("smooth_l1_loss does not support negative values for beta.")
     dtype = torch.promote_types(input.dtype, target.dtype)
     wide = accumulator(dtype)
@@ -31,8 +31,11 @@ def smooth_l1_loss(
         input, target = input.to(result), target.to(result)
     if target.shape != input.shape:
         message = f"The target's size {target.shape} differs from the input's {input.shape}, so they are broadcast."
-        warnings.warn(message, stacklevel=2)
+        if not torch.compiler.is_compiling():
+            warnings.warn(message, stacklevel=2)
         input, target = torch.broadcast_tensors(input, target)
+    if wide is torch.float32 or beta > 1e300:  # Rounded to 0 or to infinity, beta would make a NaN.
+        beta = min(beta, 1e38) if beta > 1e-38 else 0.0
     loss = smooth_l1(input, target, float(beta), reduction, select(input, target))
     return loss if loss.dtype is result else loss.to(result)
 

@@ -32,7 +32,8 @@ def flat_positions(index: Tensor, outer: Tensor | None, size: int, dim: int, bac
 
 @primitive("(Tensor x, Tensor positions, int start, int stop, str backend) -> Tensor", opaque=True)
 def take(x: Tensor, positions: Tensor, start: int, stop: int, backend: str) -> Tensor:
-    rows = x.flatten(start, stop - 1).index_select(start, positions.flatten())
+    merged = x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+    rows = merged.index_select(start, positions.flatten())
     return from_3d(rows, (*x.shape[:start], *positions.shape, *x.shape[stop:]), False)
 
 
