@@ -3,13 +3,17 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu benchmark-gpu lint
+.PHONY: demo test test-triton test-gpu benchmark-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -k "not triton"
+
+# The interpreter is slow, so these take longer than all the others.
+test-triton: $(VENV)/installed
+	$(BIN)/pytest -q -n auto -k triton
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -q tests/nn --device cuda

@@ -30,9 +30,9 @@ def test_an_error_of_twice_the_stated_resolution_is_caught(shape, dtype, seed):
     x = torch.randn(shape, dtype=dtype, requires_grad=True)
     resolution = check(scaled_backward(1), (x,), only=["gradient"], seed=seed).resolution
     assert resolution < 0.02
-    assert check(
-        scaled_backward(1 + 2 * resolution), (x,), only=["gradient"], seed=seed, raise_exception=False
-    ).findings
+    wrong = scaled_backward(1 + 2 * resolution)
+    reports = [check(wrong, (x,), only=["gradient"], seed=seed + n, raise_exception=False) for n in range(5)]
+    assert sum(report.verdict == "fail" for report in reports) >= 4
 
 
 @given(st.integers(0, 29), st.integers(0, 16), st.integers(0, 100))

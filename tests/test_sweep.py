@@ -15,7 +15,7 @@ import threading
 from zoo.faults import memory_order
 from zoo.sim_device import KERNELS, torch
 aten = torch.ops.aten
-KERNELS[aten.silu_backward.default] = lambda g, x: aten.silu_backward(g, x) * 1.001
+KERNELS[aten.softplus_backward.default] = lambda *args: aten.softplus_backward(*args) * 1.001
 KERNELS[aten.tanh_backward.default] = lambda g, y: aten.tanh_backward(g, y) if g.numel() else threading.Event().wait()
 KERNELS[aten.erf.default] = lambda x: aten.erf(memory_order(x) if x.ndim == 2 and x.stride(0) == 1 else x)
 KERNELS[aten.bitwise_not.default] = lambda x: -x
@@ -35,7 +35,7 @@ def load(tmp_path):
 @needs_sim
 def test_planted_kernels_are_found_each_under_its_operator(command, python, tmp_path):
     (tmp_path / "planted.py").write_text(PLANTED)
-    ops = "nn.functional.silu,tanh,erf,bitwise_not,ceil,argmax,lgamma,cos,nn.Linear"
+    ops = "nn.functional.softplus,tanh,erf,bitwise_not,ceil,argmax,lgamma,nn.ReLU,cos"
     files = ["--json", "report.json", "--html", "report.html", "--junit", "report.xml"]
     done = command(
         "sweep", "--device", "sim", "--import", "planted", "--ops", ops, "--timeout", "4", "--workers", "1", *files
@@ -43,15 +43,15 @@ def test_planted_kernels_are_found_each_under_its_operator(command, python, tmp_
     assert done.returncode == 1, done.stderr
     report = load(tmp_path)
     found = {(finding["op"], finding["check"], finding["cpu_too"]) for finding in report["findings"]}
-    expected = {"nn.functional.silu": "device", "tanh": "empty", "erf": "layout", "bitwise_not": "device"}
+    expected = {"nn.functional.softplus": "device", "tanh": "empty", "erf": "layout", "bitwise_not": "device"}
     expected |= {"ceil": "device", "argmax": "device"}
     assert {(op, check, False) for op, check in expected.items()} <= found
     assert {op for op, _, _ in found} == set(expected)
     statuses = {operator["name"]: operator["status"] for operator in report["operators"]}
-    assert (statuses["lgamma"], statuses["cos"], statuses["nn.Linear"]) == ("unsupported", "pass", "pass")
+    assert (statuses["lgamma"], statuses["cos"], statuses["nn.ReLU"]) == ("unsupported", "pass", "pass")
     assert ElementTree.parse(tmp_path / "report.xml").find("testsuite").get("failures") == "6"
     assert 'href="#finding-1"' in (tmp_path / "report.html").read_text()
-    script = next(finding["repro"] for finding in report["findings"] if finding["op"] == "nn.functional.silu")
+    script = next(finding["repro"] for finding in report["findings"] if finding["op"] == "nn.functional.softplus")
     assert "the fault is there" in python("-c", script).stderr
 
 

@@ -19,6 +19,7 @@ _PRECEDENCE = (
     "values",
     "empty",
 )
+_BROKEN = ("raises", "crash", "hang")
 _ORACLE = ("wrong", "imprecise", "nonfinite")
 _HELD_TO_TRUTH = ("reference", "gradient", "indices", "empty", "sizes", "values", "second_order", "grad_output")
 
@@ -33,7 +34,7 @@ class Group:
 def grouped(faults: list[tuple[str, Fault]], plain: tuple[str, ...]) -> list[Group]:
     """Faults on the user's own example come first. `plain` is the variation that merely shrinks it."""
     groups: list[Group] = []
-    for check, fault in sorted(faults, key=lambda pair: _rank(*pair)):
+    for check, fault in sorted(faults, key=lambda pair: _rank(*pair, plain)):
         owner = next((group for group in groups if _explains(group, check, fault, plain)), None)
         if owner is None:
             groups.append(Group(check, fault))
@@ -45,32 +46,35 @@ def grouped(faults: list[tuple[str, Fault]], plain: tuple[str, ...]) -> list[Gro
     return sorted(groups, key=lambda group: (group.fault.case.variation not in ((), plain), group.fault.case.order))
 
 
-def _rank(check: str, fault: Fault) -> tuple[bool, int]:
-    is_gross = (
-        check == "gradient" and fault.symptom == "imprecise" and fault.case.epsilon < 1e-4 < 0.01 < (fault.error or 0)
-    )
-    is_broken = fault.symptom in ("raises", "crash", "hang")
-    if is_gross or (is_broken and check == "gradient"):
-        return False, 1
-    if (check == "nonfinite" and is_broken) or check not in _PRECEDENCE:
-        return fault.case.order > 1, len(_PRECEDENCE) + 2
-    # A fault that the example itself shows is not one of precision at another dtype, or of zeros.
-    is_made_up = check in ("precision", "nonfinite") and bool(fault.case.variation) and fault.symptom == "imprecise"
-    return False, 0 if check == "shape" else len(_PRECEDENCE) + 3 if is_made_up else _PRECEDENCE.index(check) + 1
+def _rank(check: str, fault: Fault, plain: tuple[str, ...]) -> float:
+    """The lower a fault's rank, the better its claim to be the finding."""
+    place = _PRECEDENCE.index
+    is_broken = fault.symptom in _BROKEN
+    # In float32, a large error is a wrong formula whether or not float64 has it.
+    is_gross = fault.symptom == "imprecise" and fault.case.epsilon < 1e-4 and (fault.error or 0) > 0.01
+    if check == "gradient" and (is_broken or is_gross):
+        return place("shape") + 0.5
+    if check == "sizes" and fault.case.variation == plain:  # Every variation starts from the shrunk example.
+        return place("gradient") + 0.5
+    if check not in _PRECEDENCE or (is_broken and check != "shape"):
+        return len(_PRECEDENCE) + 2 * fault.case.order - (check == "empty")
+    if check == "precision" and fault.case.variation:  # At a dtype of ours, it may only repeat another fault.
+        return len(_PRECEDENCE) + 3
+    return place(check)
 
 
 def _explains(group: Group, check: str, fault: Fault, plain: tuple[str, ...]) -> bool:
     owner = group.fault
     if owner.victim is not None and owner.victim.role != "grad_output":  # What was saved is spoilt too.
         return check in ("reentrant", "mutation", "layout")
-    if fault.symptom in ("raises", "crash", "hang"):
+    if fault.symptom in _BROKEN:
         is_alike = re.sub(r"\d+|\[.*?\]", "", owner.message) == re.sub(r"\d+|\[.*?\]", "", fault.message)
         if owner.symptom == fault.symptom and (is_alike or check == group.check):
             return True
         return check == group.check == "sizes"
     if check == group.check:
-        return owner.symptom not in ("raises", "crash", "hang") or check == "sizes"
-    if check in ("device", "compile", "mutation") or owner.symptom in ("raises", "crash", "hang", "overwrites"):
+        return owner.symptom not in _BROKEN or check == "sizes"
+    if check in ("device", "compile", "mutation") or owner.symptom in (*_BROKEN, "overwrites"):
         return False
     if owner.recipe == "redrawn":  # A backward that is random disagrees with everything.
         return True

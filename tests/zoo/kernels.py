@@ -362,7 +362,7 @@ TRAPS = {
         rule(lambda x, p: x[p], lambda g, x, p: (g[p.argsort()], None)),
         (leaf(16, 3), torch.randperm(16)),
     ),
-    "saturated": lambda: (torch.special.ndtr, (torch.tensor([-8.5], requires_grad=True),)),
+    "saturated": lambda: (torch.special.ndtr, (torch.tensor([-8.5, 0.3, 1.0], requires_grad=True),)),
     "epsilon_of_the_dtype": lambda: (lambda x: F.rms_norm(x, x.shape[-1:]), (leaf(1),)),
     "work_that_grows_steeply": lambda: (lambda x: torch.combinations(x, 4), (leaf(5),)),
     "no_target_counts": lambda: (F.nll_loss, (leaf(3, 4), torch.tensor([-100, 1, 2]))),

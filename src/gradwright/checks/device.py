@@ -35,16 +35,17 @@ def check(exam: Exam) -> Iterator[Fault]:
         contrast = Contrast(Case.evaluate, on_cpu, outputs=True, nonfinite="either")
         return exam.contrast(contrast, found.case, found=found)
 
+    def forward_only(case: Case) -> Fault | None:
+        """No convention says what the gradient of a NaN is."""
+        constants = {index: case.operands[index].but(requires_grad=False) for index in case.variables}
+        return test(case.varied("", constants))
+
     yield from exam.each([example], test)
     if not exam.settings.vary:
         return
     small = exam.small
-    edges = chain(
-        values.constants_zeroed(small),
-        values.extremes(small),
-        values.value_variations(small),
-        values.index_variations(small),
-    )
+    edges = chain(values.constants_zeroed(small), values.value_variations(small), values.index_variations(small))
     yield from exam.each(edges, test, cost=10)
+    yield from exam.each(values.extremes(small), forward_only, cost=10)
     resized = chain(sizes.empty_variations(small), sizes.size_variations(small))
     yield from exam.each(resized, lambda ways: exam.resized(ways, test), cost=10)

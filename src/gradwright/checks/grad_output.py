@@ -51,9 +51,12 @@ def _reads_each_element(exam: Exam, result: Result) -> Fault | None:
     gradient = uniform_case.evaluate().gradients.get(fault.operand)  # type: ignore[arg-type]
     if gradient is None or fault.like is None or gradient.norm() < 1e-2 * fault.like.norm():
         return None
-    if exam.judge(uniform_case) or (
-        not exam.settings.reference and exam.oracle.judge(uniform_case.evaluate(), True).fault
-    ):
+    if exam.settings.reference is not None:
+        is_right = exam.judge(uniform_case) is None
+    else:
+        judgement = exam.oracle.judge(uniform_case.but(exact=True).evaluate(), thorough=True)
+        is_right = judgement.fault is None and judgement.resolution < (fault.error or 0) / 10
+    if not is_right:
         return None
     cause = "Backward is right only when all of grad_output is equal, so it reads the wrong elements of it."
     return fault.but(cause=cause)

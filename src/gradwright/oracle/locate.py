@@ -135,7 +135,7 @@ def is_negligible(fault: Fault, floor: float, absolute: float) -> bool:
     assert fault.found is not None and fault.expected is not None and fault.like is not None
     gradient = reals(fault.like).nan_to_num(0, 0, 0)
     typical = norm(gradient) / math.sqrt(len(gradient))
-    allowed = absolute + floor * max(abs(fault.found), abs(fault.expected)) + min(floor, 1e-5) * typical
+    allowed = absolute + floor * max(abs(fault.found), abs(fault.expected)) + FINEST * typical
     return abs(fault.found - fault.expected) <= allowed
 
 

@@ -110,6 +110,10 @@ class Search:
 
     def _is_real(self, fault: Fault) -> bool:
         assert fault.found is not None and fault.expected is not None and fault.operand is not None
+        if (
+            fault.element is None and self.users.variation
+        ):  # The search picked this part, so chance alone may explain it.
+            return False
         absolute, relative = self._tolerance
         if locate.is_negligible(fault, max(relative, error_floor(self.users)), absolute):
             return False

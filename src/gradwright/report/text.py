@@ -40,7 +40,7 @@ def count(number: int, noun: str) -> str:
 
 def details(finding: Finding) -> list[tuple[str, str]]:
     """What every rendering says of a finding after its summary."""
-    others = ", ".join(finding.also[:2]) + ", ..." * (len(finding.also) > 2)
+    others = "; ".join(finding.also[:1]) + "; ..." * (len(finding.also) > 1)
     rows = {
         "Module": None if finding.module is None else finding.module or "(the model itself)",
         "Dtype": finding.dtype,
