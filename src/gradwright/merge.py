@@ -34,7 +34,7 @@ class Group:
 def grouped(faults: list[tuple[str, Fault]], plain: tuple[str, ...]) -> list[Group]:
     """Faults on the user's own example come first. `plain` is the variation that merely shrinks it."""
     groups: list[Group] = []
-    for check, fault in sorted(faults, key=lambda pair: _rank(*pair, plain)):
+    for check, fault in sorted(faults, key=lambda pair: _rank(pair[0], pair[1], plain)):
         owner = next((group for group in groups if _explains(group, check, fault, plain)), None)
         if owner is None:
             groups.append(Group(check, fault))
@@ -66,12 +66,14 @@ def _rank(check: str, fault: Fault, plain: tuple[str, ...]) -> float:
 def _explains(group: Group, check: str, fault: Fault, plain: tuple[str, ...]) -> bool:
     owner = group.fault
     if owner.victim is not None and owner.victim.role != "grad_output":  # What was saved is spoilt too.
-        return check in ("reentrant", "mutation", "layout")
+        return check in ("reentrant", "mutation") or (check == "layout" and fault.symptom == "raises")
     if fault.symptom in _BROKEN:
         is_alike = re.sub(r"\d+|\[.*?\]", "", owner.message) == re.sub(r"\d+|\[.*?\]", "", fault.message)
         if owner.symptom == fault.symptom and (is_alike or check == group.check):
             return True
         return check == group.check == "sizes"
+    if check == group.check == "device":  # A device has one kernel for forward and another for backward.
+        return (owner.output is None) == (fault.output is None)
     if check == group.check:
         return owner.symptom not in _BROKEN or check == "sizes"
     if check in ("device", "compile", "mutation") or owner.symptom in (*_BROKEN, "overwrites"):

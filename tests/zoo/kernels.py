@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,17 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from zoo import faults
 from zoo.faults import function, leaf, pullback, rule
 
 FAULTS = {}
-
-
-def fault(kind):
-    def register(build):
-        FAULTS[build.__name__] = (kind, build)
-        return build
-
-    return register
+fault = partial(faults.fault, registry=FAULTS)
 
 
 def float32_only(kernel):

@@ -28,6 +28,10 @@ _BY_SYMPTOM = {
     "hang": "A kernel loops for ever or waits on a lock.",
     "raises": "Backward does not handle an input that forward accepted.",
 }
+_CLOSE = (
+    "Backward is close, so it may be the derivative of another approximation than forward uses, or come from a solver "
+    "with a tolerance of its own. Use one formula for both, or tighten that tolerance."
+)
 _SURROGATE = (
     "Forward is flat here and backward is not. If that is a deliberate surrogate gradient, pass the smooth function "
     "that it imitates as reference=."
@@ -97,6 +101,8 @@ def _cause(check: str, fault: Fault, samples: list[Sample]) -> str:
     wrong = [sample for sample in samples if sample.is_wrong]
     if fault.symptom == "wrong" and fault.found and not fault.expected and not any(s.expected for s in wrong):
         return _SURROGATE if not any(s.expected for s in samples) else _BY_CHECK.get(check, _SURROGATE)
+    if fault.symptom == "wrong" and check in _BY_CHECK and (fault.error or 1) < 1e-3:
+        return _CLOSE
     if check in _BY_CHECK or fault.symptom == "raises":
         return _BY_CHECK.get(check) or _BY_SYMPTOM["raises"]
     return _pattern(fault, samples, wrong)
@@ -119,10 +125,7 @@ def _pattern(fault: Fault, samples: list[Sample], wrong: list[Sample]) -> str:
         return "Only part of the tensor is wrong. Look at its edges, its last block, and any branch on the values."
     size = math.hypot(*(sample.expected for sample in samples))
     if math.hypot(*(sample.found - sample.expected for sample in wrong)) < 0.01 * size:
-        return (
-            "Backward is close, so it may be the derivative of another approximation than forward uses, or come from a "
-            "solver with a tolerance of its own. Use one formula for both, or tighten that tolerance."
-        )
+        return _CLOSE
     return (
         "Backward's formula is not the derivative of forward: look for a missing term, or a value treated as a "
         "constant. If that is deliberate, pass a function with the intended gradient as reference=."

@@ -98,7 +98,9 @@ class _Tally:
         )
         for check in examination.outcomes:
             self._variations[check.name] = self._variations.get(check.name, 0) + check.variations
-            self._failures[check.name] = self._failures.get(check.name, 0) + (check.status == "fail")
+            self._failures[check.name] = self._failures.get(check.name, 0) + (
+                check.status == "fail" and check.name != "device"
+            )
             if check.status != "skipped" and self.outcome.checks.get(check.name) != "fail":
                 self.outcome.checks[check.name] = check.status
         for name, fault in examination.faults:
@@ -113,6 +115,8 @@ class _Tally:
             is_alike = earlier.check == group.check or (
                 fault.symptom != "differs" and earlier.order == fault.case.order
             )
+            if group.check == "device":  # as in `merge`, forward and backward are two kernels
+                is_alike &= (earlier.input is None) == (fault.operand is None)
             if earlier.symptom == fault.symptom and is_alike:
                 earlier.also.append(f"{group.check}: another sample")
                 return
