@@ -32,7 +32,8 @@ def assert_accurate(fn, args, dtype, slack=1.0):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_checker_passes_to_the_third_order(name, backend):
     fn, args = CALLS[name]()
-    report = gradwright.check(partial(fn, ours), args, order=3)
+    # The interpreter takes minutes over a thousand samples. The tests below cover sizes for it.
+    report = gradwright.check(partial(fn, ours), args, order=3, skip=["sizes"] if backend == "triton" else [])
     assert "not offered" not in str(report)
 
 
