@@ -357,6 +357,7 @@ TRAPS = {
         rule(lambda x, p: x[p], lambda g, x, p: (g[p.argsort()], None)),
         (leaf(16, 3), torch.randperm(16)),
     ),
+    "constant": lambda: (lambda x, w: F.layer_norm(x, (1,), w), (torch.tensor([-4.827], requires_grad=True), leaf(1))),
     "saturated": lambda: (torch.special.ndtr, (torch.tensor([-8.5, 0.3, 1.0], requires_grad=True),)),
     "epsilon_of_the_dtype": lambda: (lambda x: F.rms_norm(x, x.shape[-1:]), (leaf(1),)),
     "work_that_grows_steeply": lambda: (lambda x: torch.combinations(x, 4), (leaf(5),)),

@@ -16,6 +16,7 @@ from gradwright.oracle.excuses import excuses
 from gradwright.oracle.ladder import Climb, climb, steps_for
 from gradwright.oracle.noise import own_noise
 
+_NOISE = 1e-11  # what float64 leaves of a gradient that cancels to zero
 SHARP = 1e-3  # a relative mismatch this small is worth no further steps
 # A random direction sees an error only through its projection. Each is the factor that makes a miss rarer than
 # 1 in 20 with that many directions.
@@ -95,6 +96,8 @@ class Search:
                 raise Wrong(fault)
             self.is_clouded = True
             suspect = outcome.suspect
+            if outcome.best is None and not suspect.measured and self.point.is_wide and suspect.size < _NOISE:
+                outcome = Climb(replace(suspect, threshold=suspect.size), None, FINEST)
             if (
                 outcome.best is None
                 and suspect.mismatch <= max(self._tolerance[1], error_floor(self.users)) * suspect.size
