@@ -50,9 +50,7 @@ def jvp_fault(exam: Exam, case: Case) -> Fault | None:
         return None
     index, row = next(iter(narrow_down(direction, duel.strength).items()))
     element = int(row.abs().argmax())
-    alone = torch.zeros_like(row)
-    alone[element] = 1
-    found, expected, allowed = duel.sides({index: alone})
+    found, expected, allowed = duel.sides(point.along(index, element))
     noise = own_noise(claim.case).get(("gradient", index))
     if abs(found - expected) <= allowed + (2 * ROUNDINGS * noise[element].item() if noise is not None else 0):
         return None

@@ -94,6 +94,12 @@ class Point:
                 row.masked_fill_(~(reals(value).isfinite() & reals(gradient).isfinite()), 0)
         return direction
 
+    def along(self, operand: int, element: int) -> Direction:
+        """The direction in which one element moves alone."""
+        row = torch.zeros(real_count(self.case.operands[operand].value))
+        row[element] = 1
+        return {operand: row}
+
     def probe(self, direction: Direction, step: Step, plain: bool = False) -> Trial:
         """`plain` is for a function already seen to be smooth here. Raises `Refused` where a step leaves its domain."""
         h = step.size

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from gradwright.case.case import Refused
-from gradwright.case.tensors import magnitude, norm, real_count, reals
+from gradwright.case.tensors import magnitude, norm, reals
 from gradwright.case.widening import cast
 from gradwright.fault import Fault, Sample, Sampler, as_matrix
 from gradwright.oracle.contrast import relative_error
@@ -16,7 +16,7 @@ from gradwright.oracle.noise import nudged
 
 
 def narrow_down(direction: Direction, strength: Callable[[Direction], float]) -> Direction:
-    """Halve the support of a direction while one half still shows the mismatch, which has a strength above 1."""
+    """Halve the support of a direction, and return the smallest part that clearly shows the mismatch."""
     whole, shown = strength(direction), direction
     while (halves := _halves(direction)) is not None:
         first = strength(halves[0])
@@ -84,16 +84,17 @@ def investigate(point: Point, direction: Direction, suspect: Trial) -> Fault | N
 def holds_nearby(point: Point, fault: Fault) -> bool:
     """Whether the mismatch is also at the points around, where no tie or kink can be the reason."""
     assert fault.operand is not None
-    row = fault.direction
-    if row is None:
-        row = torch.zeros(real_count(point.case.operands[fault.operand].value))
-        row[fault.element] = 1
+    if fault.direction is None:
+        assert fault.element is not None
+        direction = point.along(fault.operand, fault.element)
+    else:
+        direction = {fault.operand: fault.direction}
     for attempt in range(2):
         try:
             near = Point(nudged(point.case, attempt, 1e-3 if point.is_wide else None).evaluate())
         except Refused:
             return False
-        if climb(near, {fault.operand: row}, steps_for(near), 1e-3).suspect is None:
+        if climb(near, direction, steps_for(near), 1e-3).suspect is None:
             return False
     return True
 
@@ -106,10 +107,9 @@ def is_isolated(point: Point, fault: Fault) -> bool:
     if fault.element is None or fault.operand is None or point.epsilon > torch.finfo(torch.float32).eps:
         return False
     assert fault.found is not None and fault.expected is not None
-    alone = torch.zeros(real_count(point.case.operands[fault.operand].value))
-    alone[fault.element] = 1
+    alone = point.along(fault.operand, fault.element)
     try:  # If an output jumps at this very point, there is no derivative to get wrong.
-        if all(point.smooth_slope({fault.operand: alone}, step) is None for step in steps_for(point)[:3]):
+        if all(point.smooth_slope(alone, step) is None for step in steps_for(point)[:3]):
             return False
     except Refused:
         return False

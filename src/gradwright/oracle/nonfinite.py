@@ -40,16 +40,12 @@ def nonfinite_fault(result: Result, find_twin: FindTwin) -> Fault | None:
     # At a point of our own making, a singularity in any input is excuse enough.
     moving = {i: reals(case.operands[i].value).isfinite() for i in case.variables} if case.variation else bad
     together = {i: draws.row(len(elements)) * elements for i, elements in moving.items() if len(elements)}
-    alone = torch.zeros(len(bad[index]))
-    alone[element] = 1
+    alone = point.along(index, element)
     for step in steps_for(point)[:3]:
         with suppress(Refused):
-            if (
-                point.smooth_slope(together, step) is None
-                or (slope := point.smooth_slope({index: alone}, step)) is None
-            ):
+            if point.smooth_slope(together, step) is None or (slope := point.smooth_slope(alone, step)) is None:
                 continue
-            moved, scale = point.move(index, alone, step)
+            moved, scale = point.move(index, alone[index], step)
             scale *= moved[element].item()
             if not abs(slope) < scale * torch.finfo(like.dtype).max / 64:
                 return None
