@@ -52,3 +52,34 @@ print([(finding.op, finding.check) for finding in report.findings])
 """
     done = python("-c", script)
     assert done.stdout == "[('aten.nll_loss_backward.default', 'device')]\n", done.stderr[-3000:]
+
+
+FRAGILE = """
+import torch, gradwright
+from zoo.sim_device import KERNELS
+aten, failed = torch.ops.aten, []
+def fail(op, when):
+    def kernel(*args, **kwargs):
+        failed.extend([op] * bool(when(*args)))
+        if failed:
+            raise RuntimeError("device-side assert triggered")
+        return op(*args, **kwargs)
+    KERNELS[op] = kernel
+fail(aten.binary_cross_entropy.default, lambda p, *_: not ((p >= 0) & (p <= 1)).all())
+fail(aten.tanh_backward.default, lambda g, y: not g.numel())
+fail(aten._to_copy.default, lambda *_: False)
+"""
+
+
+def test_a_device_that_a_failed_kernel_leaves_unusable(command, python, tmp_path):
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    script = """
+import torch, gradwright, fragile
+p = torch.rand(4, 3, requires_grad=True)
+print(gradwright.check(torch.nn.functional.binary_cross_entropy, (p, torch.rand(4, 3)), device="sim", order=1).verdict)
+gradwright.check(torch.tanh, (p,), device="sim")
+"""
+    done = python("-c", script)
+    assert done.stdout == "pass\n" and "Backward (args[0] of shape 0x3) left the device unusable" in done.stderr
+    done = command("check", "torch:tanh", "4x", "--device", "sim", "--import", "fragile", "--only", "empty,mutation")
+    assert "1. [empty] Backward left the device unusable" in done.stdout and ": empty, mutation." in done.stdout

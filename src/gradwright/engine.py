@@ -27,6 +27,14 @@ class Examination:
     faults: list[tuple[str, Fault]] = field(default_factory=list)
     resolution: float | None = None
     undecided: str = ""
+    is_offered: bool = True  # whether backward is
+
+    @staticmethod
+    def of_crash(broken: Broken, names: Sequence[str]) -> "Examination":
+        """For an example whose very first forward ended an earlier process."""
+        outcomes = [CheckOutcome(names[0], "fail", 1)]
+        outcomes += [CheckOutcome(other, "skipped", note="forward does not run") for other in names[1:]]
+        return Examination(Exam(broken.case, Settings()), outcomes, [(names[0], Fault.of(broken))])
 
     def groups(self) -> list[Group]:
         return grouped(self.faults, vars(self.exam).get("small", self.exam.example).variation)
@@ -49,7 +57,7 @@ def examine(
     exam = examination.exam
     if reason := _first_order_is_not_offered(exam):
         examination.outcomes = [CheckOutcome(name, "skipped", note="backward is not offered") for name in names]
-        examination.undecided = f"backward is not offered ({reason})."
+        examination.undecided, examination.is_offered = f"backward is not offered ({reason}).", False
         return examination
     for name in names:
         on_check(name)

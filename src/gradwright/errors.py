@@ -23,6 +23,14 @@ class GradientError(AssertionError):
         return type(self), (self.report,)
 
 
+class DeviceLost(RuntimeError):
+    """A kernel has failed, and the device will run nothing more in this process."""
+
+    def __init__(self, step: str, cause: str) -> None:
+        self.ending = f"left the device unusable ({cause})"
+        super().__init__(f"{step} {self.ending}. In a new process, pass isolate=True to get a finding and go on.")
+
+
 def describe(error: BaseException) -> str:
     """An exception in one line."""
     lines = str(error).strip().splitlines()

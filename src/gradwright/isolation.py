@@ -24,7 +24,7 @@ from typing import Any, Self, TypeVar
 
 import cloudpickle
 
-from gradwright.errors import UsageError, describe
+from gradwright.errors import DeviceLost, UsageError, describe
 
 T = TypeVar("T")
 Tell = Callable[[str], None]
@@ -123,6 +123,8 @@ class Worker:
                     step = content
                 elif kind == "news":
                     on_news(content)
+                elif kind == "lost":
+                    raise _Ended(step, content)
                 elif kind == "error":
                     raise content
                 else:
@@ -178,6 +180,8 @@ def serve(descriptor: int) -> None:
                 import_all(imports)
                 with watched(watcher):
                     reply = ("result", pickle.loads(payload)(lambda news: pipe.send(("news", news))))
+            except DeviceLost as lost:
+                reply = ("lost", lost.ending)
             except UsageError as error:
                 reply = ("error", UsageError(str(error)))
             except Exception:

@@ -46,6 +46,20 @@ def grouped(faults: list[tuple[str, Fault]], plain: tuple[str, ...]) -> list[Gro
     return sorted(groups, key=lambda group: (group.fault.case.variation not in ((), plain), group.fault.case.order))
 
 
+def recurs(earlier: Group, later: Group) -> bool:
+    """Whether two examples of one function show the same fault."""
+    first, second = earlier.fault, later.fault
+    if later.check == "device" and not _is_one_kernel(first, second):
+        return False
+    is_alike = earlier.check == later.check or (second.symptom != "differs" and first.case.order == second.case.order)
+    return is_alike and first.symptom == second.symptom
+
+
+def _is_one_kernel(first: Fault, second: Fault) -> bool:
+    """A device has one kernel for forward and another for backward."""
+    return (first.operand is None) == (second.operand is None)
+
+
 def _rank(check: str, fault: Fault, plain: tuple[str, ...]) -> float:
     """The lower a fault's rank, the better its claim to be the finding."""
     place = _PRECEDENCE.index
@@ -72,8 +86,8 @@ def _explains(group: Group, check: str, fault: Fault, plain: tuple[str, ...]) ->
         if owner.symptom == fault.symptom and (is_alike or check == group.check):
             return True
         return check == group.check == "sizes"
-    if check == group.check == "device":  # A device has one kernel for forward and another for backward.
-        return (owner.output is None) == (fault.output is None)
+    if check == group.check == "device":
+        return _is_one_kernel(owner, fault)
     if check == group.check:
         return owner.symptom not in _BROKEN or check == "sizes"
     if check in ("device", "compile", "mutation") or owner.symptom in (*_BROKEN, "overwrites"):

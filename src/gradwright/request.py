@@ -13,8 +13,7 @@ from gradwright.case.survey import surveyed
 from gradwright.checks import CHECKS
 from gradwright.engine import Examination, examine
 from gradwright.errors import UsageError, describe, misspelt
-from gradwright.exam import Exam, Settings
-from gradwright.fault import Fault
+from gradwright.exam import Settings
 from gradwright.report.model import CheckOutcome, Report
 
 MAX_ORDER = 6  # each order doubles the number of operands
@@ -77,11 +76,8 @@ class Request:
             except Refused as refusal:
                 message = f"The example does not run: {refusal}. Make {name}(*args, **kwargs) work first."
                 raise UsageError(message) from refusal.__cause__
-            except Broken as broken:  # The very first forward ended an earlier process.
-                outcomes = [CheckOutcome(self.names[0], "fail", 1)]
-                outcomes += [CheckOutcome(other, "skipped", note="forward does not run") for other in self.names[1:]]
-                faults = [(self.names[0], Fault.of(broken))]
-                report = Examination(Exam(broken.case, self.settings), outcomes, faults).report(name, self.imports)
+            except Broken as broken:
+                report = Examination.of_crash(broken, self.names).report(name, self.imports)
         report.checks += [CheckOutcome(n, "skipped", note="not chosen") for n in CHECKS if n not in self.names]
         return report
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwright import _torch
-from gradwright.case import conventions
+from gradwright.case import accelerator, conventions
 from gradwright.case.draws import Draws, seed_generators
 from gradwright.case.operand import Operand, Record
 from gradwright.case.runaway import LoopGuard, Runaway
@@ -111,9 +111,12 @@ class Case(Record):
             self.subject.state.reset()
             seed_generators(self.seed, self.devices, self.subject.traits.draws_on_host)
             leaves, tensors = self._tensors(shifts or {})
-            with self.loop_guard(), mode or self.widening():
-                return Run(self, leaves, tensors, self._outputs(leaves, tensors, call or self.subject.call))
+            with self.loop_guard(), self._device_guard(), mode or self.widening():
+                outputs = self._outputs(leaves, tensors, call or self.subject.call)
+            accelerator.wait_for(self.devices)
+            return Run(self, leaves, tensors, outputs)
         except Exception as error:
+            self.require_devices("Forward")
             raise Refused(describe(error)) from error
 
     def _tensors(self, shifts: Shifts) -> tuple[list[Tensor], list[Tensor]]:
@@ -155,10 +158,19 @@ class Case(Record):
         reads = self.subject.traits.reads
         return LoopGuard(reads) if reads > 2 and self.variation else nullcontext()
 
+    def _device_guard(self) -> Mode:
+        is_at_risk = self.subject.traits.operators & accelerator.ASSERTING and self.devices
+        return accelerator.Rehearsal() if is_at_risk else nullcontext()
+
+    def require_devices(self, phase: str) -> None:
+        accelerator.require_alive(self.devices, f"{phase} ({', '.join(self.variation) or 'on the example as given'})")
+
     def announce(self, phase: str) -> None:
         if (watcher := current_watcher()) is not None:
             devices = sorted(map(str, self.devices))
             ending = watcher(repr((phase, self.variation, self.order, self.wide, devices)))
+            if ending is not None and phase == "forward" and "device-side assert" in ending:
+                raise Refused(ending)  # A kernel has no other way to refuse.
             if ending is not None:
                 raise Broken(self, "hang" if ending.startswith("did not") else "crash", f"{phase} {ending}")
 
@@ -217,9 +229,11 @@ class Run:
         try:
             with case.loop_guard(), mode or case.widening():
                 found = pull_back(outputs, list(grad_outputs.values()), inputs, retain_graph=retain_graph)
+            accelerator.wait_for(case.devices)
         except Runaway as error:
             raise Refused(str(error)) from error
         except Exception as error:
+            case.require_devices("Backward")
             raise Broken(case, "raises", describe(error)) from error
         gradients = {
             i: case.operands[i].elements(torch.zeros_like(x) if gradient is None else gradient.detach())

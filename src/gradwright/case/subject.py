@@ -30,6 +30,7 @@ class Traits:
 
     operators: set[str] = field(default_factory=set)
     has_custom_operator: bool = False
+    has_outputs: bool = False  # that are tensors
     has_graph: bool = False  # whether any output requires a gradient
     draw_dtypes: list[torch.dtype | None] = field(default_factory=list)  # of each random operator, in order
     draws_on_host: bool = True

@@ -1,7 +1,7 @@
 """Build the case for a user's example, from one watched forward pass."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -40,7 +40,8 @@ def surveyed(
             try:
                 yield _survey(case, originals)
             finally:
-                subject.state.restore()
+                with suppress(torch.AcceleratorError):  # It must not hide why the device was lost.
+                    subject.state.restore()
 
 
 class _Surveyor(_torch.OperatorMode):
@@ -109,6 +110,7 @@ def _survey(case: Case, originals: list[Tensor]) -> Case:
     watched = subject.but(function=watched_call)
     run = case.but(operands=tuple(writable)).forward(call=watched.call)
     subject.traits.draws_on_host = host_states[0] != host_random_state()
+    subject.traits.has_outputs = bool(run.outputs)
     subject.traits.has_graph = any(output.requires_grad for output in run.outputs)
 
     operands = []

@@ -11,9 +11,9 @@ from gradwright.case.survey import surveyed
 from gradwright.case.watch import current_watcher, watched
 from gradwright.checks import CHECKS
 from gradwright.engine import Examination, examine
-from gradwright.exam import Exam, Settings
+from gradwright.exam import Settings
 from gradwright.fault import Fault
-from gradwright.merge import Group
+from gradwright.merge import Group, recurs
 from gradwright.report.explain import to_finding
 from gradwright.report.model import CheckOutcome, OperatorOutcome, Report
 from gradwright.sweep.plan import Plan, Task
@@ -56,6 +56,7 @@ class _Tally:
             task.op, "unjudged", dtypes=[task.dtype], note="its result is undefined, or it has no samples"
         )
         self._report = Report(task.op, "sweep", operators=[self.outcome])
+        self._groups: list[Group] = []  # one for each finding
         self._variations: dict[str, int] = {}
         self._failures: dict[str, int] = {}
         self._refusals: list[str] = []
@@ -73,23 +74,21 @@ class _Tally:
                 names = _EVERY_CHECK if is_varied else _AS_GIVEN
                 if not case.subject.traits.has_graph:
                     self.outcome.note = "it has no gradient"
-                    names = [
-                        name for name in names if name in _WITHOUT_GRADIENT and case.devices and case.forward().outputs
-                    ]
+                    is_comparable = case.devices and case.subject.traits.has_outputs
+                    names = [name for name in names if name in _WITHOUT_GRADIENT and is_comparable]
                 if names := [name for name in names if self._failures.get(name, 0) < _ENOUGH_FAILURES]:
                     self._record(sample, examine(case, Settings(vary=is_varied), names))
         except Refused as refusal:
             self._refusals.append(str(refusal))
-        except Broken as broken:  # Its very first forward ended an earlier worker.
-            failed = [CheckOutcome("gradient", "fail", 1)]
-            self._record(sample, Examination(Exam(broken.case, Settings()), failed, [("gradient", Fault.of(broken))]))
+        except Broken as broken:
+            self._record(sample, Examination.of_crash(broken, ["gradient"]))
 
     @property
     def is_stopped(self) -> bool:
         return self._failures.get("gradient", 0) > _ENOUGH_FAILURES
 
     def _record(self, sample: Sample, examination: Examination) -> None:
-        if examination.undecided.startswith("backward is not offered"):
+        if not examination.is_offered:
             self._refusals.append(examination.undecided)
             return
         self.outcome.note = examination.undecided or self.outcome.note
@@ -111,15 +110,11 @@ class _Tally:
 
     def _add_finding(self, sample: Sample, group: Group) -> None:
         fault = group.fault
-        for earlier in self._report.findings:
-            is_alike = earlier.check == group.check or (
-                fault.symptom != "differs" and earlier.order == fault.case.order
-            )
-            if group.check == "device":  # as in `merge`, forward and backward are two kernels
-                is_alike &= (earlier.input is None) == (fault.operand is None)
-            if earlier.symptom == fault.symptom and is_alike:
-                earlier.also.append(f"{group.check}: another sample")
+        for earlier, finding in zip(self._groups, self._report.findings):
+            if recurs(earlier, group):
+                finding.also.append(f"{group.check}: another sample")
                 return
+        self._groups.append(group)
         finding = to_finding(group.check, fault, group.also, self.plan.imports, self.task.op)
         finding.dtype = self.task.dtype
         if self.device.type != "cpu":
