@@ -1,6 +1,8 @@
 """Forward plus backward of `gradwright.nn`, beside eager PyTorch and `torch.compile`.
 
-python benchmarks/drop_ins.py [large|tiny|memory|step] [--dtype bfloat16] [--device cuda] [--only WORD]
+python benchmarks/drop_ins.py [large|huge|varied|tiny|memory|step] [--dtype bfloat16] [--device cuda] [--only WORD]
+
+`huge` is `large` with eight times the batch, which it takes to fill a GPU. `varied` has other shapes of that size.
 """
 
 import argparse
@@ -62,8 +64,31 @@ def workloads(size, dtype, device):
         return lambda ns: ns.index(x, indices), [x], 1, None
 
     def pick(large, tiny):
+        if size == "huge":
+            return (8 * large[0], *large[1:]) if isinstance(large, tuple) else 8 * large
         return large if size == "large" else tiny
 
+    if size == "varied":
+        cases = [
+            (classes, "cross_entropy", (4096, 128256), 3),
+            (classes, "cross_entropy", (100_003, 1000), 3),
+            (classes, "cross_entropy", (4_000_037, 10), 3),
+            (classes, "cross_entropy", (16, 150, 160, 160), 3),
+            (classes, "nll_loss", (16, 19, 512, 1024), 1),
+            (norm, "batch_norm", (512, 1024, 14, 14), False, 1),
+            (norm, "batch_norm", (512, 2048, 7, 7), True, 1),
+            (norm, "batch_norm", (128, 24, 150, 150), True, 1),
+            (norm, "batch_norm", (200_003, 300), False, 1),
+            (norm, "group_norm", (2, 128, 512, 512), False, 1),
+            (norm, "group_norm", (64, 320, 64, 64), True, 1),
+            (norm, "instance_norm", (2, 32, 96, 112, 112), False, 1),
+            (norm, "instance_norm", (256, 512, 500), False, 1),
+        ]
+        found = {f"{c[1]}, {list(c[2])}" + ", channels_last" * (c[3] is True): partial(*c) for c in cases}
+        found["bilinear, 2048 x 512 x 384 to 40"] = partial(bilinear, 2048, 512, 384, 40)
+        found["index, 500,009 rows of [1000, 128]"] = partial(index, (1000, 128), 500_009, 1)
+        found["index, 2,000,003 rows of [3000017, 16]"] = partial(index, (3_000_017, 16), 2_000_003, 1)
+        return found
     found = {
         "cross_entropy, vocabulary": partial(classes, "cross_entropy", pick((1021, 50257), (8, 10)), 3),
         "cross_entropy, spatial, smoothed": partial(
@@ -116,7 +141,7 @@ def large(chosen, options):
     peers = ["eager", "compiled"] + ["Liger"] * bool(has_liger)
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s.\n")
     print(markdown_header(["ms", *peers, "gradwright", "Ratio", "Share of copy bandwidth"]))
-    ratios = []
+    ratios, digits = [], 1 if options.device == "cpu" else 2
     for name, build in chosen.items():
         call, leaves, order, passes = build()
         torch.compiler.reset()
@@ -131,7 +156,7 @@ def large(chosen, options):
         times = side_by_side(jobs)
         ratios.append(min(times[peer] for peer in ("eager", "compiled") if peer in times) / times["gradwright"])
         share = f"{passes * leaves[0].nbytes / times['gradwright'] / bandwidth:.0%}" if passes else ""
-        cells = [f"{times[key] * 1e3:.1f}" if key in times else "" for key in (*peers, "gradwright")]
+        cells = [f"{times[key] * 1e3:.{digits}f}" if key in times else "" for key in (*peers, "gradwright")]
         print(markdown_row([name, *cells, f"{ratios[-1]:.1f}x", share]), flush=True)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x.")
 
@@ -212,16 +237,18 @@ def training(chosen, options):
 
 
 if __name__ == "__main__":
-    tables = {"large": large, "tiny": tiny, "memory": memory, "step": training}
+    tables = {"large": large, "huge": large, "varied": large, "tiny": tiny, "memory": memory, "step": training}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", nargs="?", choices=tables, default="large")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--backend", help="in place of the default")
     parser.add_argument("--only", default="", help="a part of the workloads' names")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    every = workloads("tiny" if options.table == "tiny" else "large", getattr(torch, options.dtype), options.device)
-    with gradwright.nn.backend("triton") if options.device == "cuda" else nullcontext():
+    size = "large" if options.table in ("memory", "step") else options.table
+    every = workloads(size, getattr(torch, options.dtype), options.device)
+    with gradwright.nn.backend(options.backend) if options.backend else nullcontext():
         tables[options.table]({name: build for name, build in every.items() if options.only in name}, options)

@@ -9,6 +9,11 @@ from zoo.faults import leaf
 PYTORCH = types.SimpleNamespace(**vars(F), index=lambda x, indices: x[indices])
 
 
+def asserts_on_device(backend):
+    """Whether an index out of range would end this process's use of the GPU, as it does in PyTorch."""
+    return backend == "triton" and torch.get_default_device().type == "cuda"
+
+
 def labels(count, *shape):
     target = torch.randint(count, shape)
     target.view(-1)[1] = -100

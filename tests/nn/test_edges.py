@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from operators import CALLS, PYTORCH, call, cast, last, norm, results
+from operators import CALLS, PYTORCH, asserts_on_device, call, cast, last, norm, results
 from zoo.faults import leaf
 
 from gradwright.nn import functional as ours
@@ -111,6 +111,12 @@ BAD = {
     "no statistics": lambda: call("batch_norm", leaf(2, 3), None, None),
     "short weight": lambda: call("batch_norm", leaf(2, 3), None, None, leaf(2), training=True),
     "short statistics": lambda: call("instance_norm", leaf(2, 3, 4), torch.zeros(2), torch.ones(2)),
+    "floating ignore_index": lambda: call("cross_entropy", leaf(2, 3), torch.tensor([0, 1]), ignore_index=1.0),
+    "integer weights": lambda: call("nll_loss", leaf(2, 3), torch.tensor([0, 1]), torch.tensor([1, 2, 3])),
+    "a list of classes": lambda: call("cross_entropy", leaf(2, 3), [0, 1]),
+    "a list of weights": lambda: call("batch_norm", leaf(2, 3), None, None, [1.0, 1.0, 1.0], training=True),
+    "a list as input": lambda: call("bilinear", [[1.0]], leaf(1, 1), leaf(1, 1, 1)),
+    "floating groups": lambda: call("group_norm", leaf(2, 4, 3), 2.0),
     "groups": lambda: call("group_norm", leaf(2, 5, 3), 2),
     "features": lambda: call("bilinear", leaf(2, 3), leaf(2, 4), leaf(5, 4, 3)),
     "row": lambda: call("index", leaf(4, 3), torch.tensor([1, -5])),
@@ -122,9 +128,12 @@ BAD = {
 
 @pytest.mark.parametrize("name", BAD)
 def test_bad_input_raises_what_pytorch_raises(name, backend):
-    fn, args = BAD[name]()
-    with pytest.raises((IndexError, ValueError, RuntimeError)) as theirs:
+    with torch.device("cpu"), pytest.raises((IndexError, ValueError, RuntimeError, TypeError)) as theirs:
+        fn, args = BAD[name]()
         fn(PYTORCH, *args)
+    fn, args = BAD[name]()
+    if "out of bounds" in str(theirs.value) and asserts_on_device(backend):
+        pytest.skip("test_cuda.py gives it a process of its own")
     with pytest.raises(theirs.type):
         fn(ours, *args)
 

@@ -78,7 +78,7 @@ def test_checkpointing_and_batched_gradients(name, reentrant, backend):
 def test_autocast_gives_pytorchs_dtype(name, backend):
     fn, args = CALLS[name]()
     args = cast(args, torch.bfloat16) if "bilinear" in name else [*cast(args[:1], torch.bfloat16), *args[1:]]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(args[0].device.type, torch.bfloat16):
         found = results(fn, ours, copy.deepcopy(args))
         expected = results(fn, PYTORCH, [args[0].contiguous(), *args[1:]])
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0.1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from operators import CALLS, PYTORCH, call, cast, labels, last, norm, results, weights
+from operators import CALLS, PYTORCH, asserts_on_device, call, cast, labels, last, norm, results, weights
 from zoo.faults import leaf
 
 import gradwright
@@ -136,13 +136,15 @@ def test_index_is_pytorchs_subscript(backend, example, transposed):
     x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_() if transposed else leaf(shape)
     fn, args = call("index", x, items)
     try:
-        expected = results(fn, PYTORCH, args)
-    except IndexError:
-        with pytest.raises(IndexError):
-            fn(ours, *args)
+        with torch.device("cpu"):  # where an index out of range is an exception
+            expected = results(fn, PYTORCH, [x.cpu(), tuple(i.cpu() if torch.is_tensor(i) else i for i in items)])
+    except IndexError as error:
+        if not ("out of bounds" in str(error) and asserts_on_device(backend)):
+            with pytest.raises(IndexError):
+                fn(ours, *args)
     else:
         if expected[0].numel():  # PyTorch checks no index where the result is empty.
-            torch.testing.assert_close(results(fn, ours, args), expected)
+            torch.testing.assert_close(results(fn, ours, args), expected, check_device=False)
 
 
 @per_backend

@@ -1,5 +1,6 @@
 """Every use that the operators make of PyTorch's private API."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,20 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 legacy_reduction = _reduction.legacy_get_string
 assert_async = torch._assert_async
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_cuda_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def constant_when_compiling(function: Callable[[int], bool]) -> Callable[[int], bool]:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_transformed() -> bool:

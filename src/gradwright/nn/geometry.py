@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ _ACCUMULATORS = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
 }
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -33,6 +35,25 @@ def is_channels_last(x: Tensor) -> bool:
         return True
     channel, *strides = x.stride()[1:]
     return channel > 0 and all(stride > channel for stride, size in zip(strides, x.shape[2:]) if size > 1)
+
+
+def is_in_order(x: Tensor, channels_last: bool) -> bool:
+    """Whether its memory holds its values in that order, without gaps."""
+    if not channels_last:
+        in_order = x.is_contiguous()
+    elif x.ndim in _FORMATS:
+        in_order = x.is_contiguous(memory_format=_FORMATS[x.ndim])
+    else:
+        in_order = x.movedim(1, -1).is_contiguous()
+    # A lazy negation or a lazy zero has other values than its memory.
+    return in_order and not x.is_neg() and x.data_ptr() != 0
+
+
+def empty_in_format(shape: Sequence[int], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
+    if channels_last:
+        return torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=dtype, device=device)
+    sizes: Sequence[Any] = shape or [()]
+    return torch.empty(*sizes, dtype=dtype, device=device)  # They parse faster one by one.
 
 
 def aligned(x: Tensor, y: Tensor, empty_like: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:

@@ -70,16 +70,6 @@ def pick(
 
 
 @Kernel
-def weigh(start: int, stop: int, zero: Any, target: int, weight: int, classes: int, ignored: int) -> Sums:
-    total = 0.0
-    for i in range(start, stop):
-        label = pointer(target, classes)[i]
-        if label != ignored and 0 <= label < classes:
-            total += _weight(weight, label, zero)
-    return 0.0, total, 0.0
-
-
-@Kernel
 def unpick(
     start: int, stop: int, token: Any, out: int, target: int, weight: int, g: int, scale: float, classes: int,
     positions: int, ignored: int,

@@ -8,12 +8,14 @@ from torch import Tensor
 from gradwright.nn.cpu import class_kernels as kernels
 from gradwright.nn.cpu.memory import TOKENS, address, dense, dense_or_none, empty, empty_like, scalar
 from gradwright.nn.geometry import accumulator, is_channels_last
-from gradwright.nn.operators.class_losses import OUT_OF_BOUNDS
+from gradwright.nn.operators.class_losses import require_classes
 
 Optional = Tensor | None
 
 
-def picked_loss(x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, backend: str) -> Tensor:
+def picked_loss(
+    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor]:
     wide, count, classes = accumulator(x.dtype), target.numel(), x.shape[1]
     if x.ndim != 2 or x.is_neg():
         x = x.resolve_neg().reshape(x.shape[0], classes, -1)
@@ -24,17 +26,17 @@ def picked_loss(x: Tensor, target: Tensor, weight: Optional, ignore_index: int, 
     sums = kernels.pick(
         count, 4 * count, TOKENS[x.dtype], *addresses, classes, count // x.shape[0], *strides, ignore_index
     )
-    return _reduced(sums, losses, reduction, wide, target, classes, ignore_index)
+    return _reduced(sums, losses, reduction, dtype, wide, target, classes, ignore_index)
 
 
 def picked_loss_backward(
-    g: Tensor, target: Tensor, weight: Optional, count: int, dtype: torch.dtype, channels_last: bool, ignore_index: int,
-    reduction: str, backend: str,
+    g: Tensor, target: Tensor, weight: Optional, total: Tensor, count: int, dtype: torch.dtype, channels_last: bool,
+    ignore_index: int, reduction: str, backend: str,
 ) -> Tensor:  # fmt: skip
-    shape, wide = target.shape, g.dtype
+    shape, wide = target.shape, total.dtype
     gradient = empty((shape[0], count, *shape[1:]), dtype, channels_last)
     target, weight = dense(target, torch.int64), dense_or_none(weight, wide)
-    each, scale = _scales(g, target, weight, count, ignore_index, reduction)
+    each, scale = _scales(g, total, reduction)
     tasks, positions = _tasks(gradient, channels_last)
     addresses = (gradient.data_ptr(), target.data_ptr(), address(weight), address(each))
     kernels.unpick(tasks, gradient.numel(), TOKENS[dtype], *addresses, scale, count, positions, ignore_index)
@@ -42,8 +44,9 @@ def picked_loss_backward(
 
 
 def softmax_loss(
-    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, smoothing: float, reduction: str, backend: str
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, smoothing: float, reduction: str,
+    dtype: torch.dtype, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     last, wide, (samples, classes, *rest) = is_channels_last(x), accumulator(x.dtype), x.shape
     x, target, weight, addresses = _operands(x, target, weight, last)
     losses = empty((samples, *rest), wide) if reduction == "none" else None
@@ -60,16 +63,16 @@ def softmax_loss(
         address(losses),
         *sizes,
     )
-    return _reduced(sums, losses, reduction, wide, target, classes, ignore_index), statistics
+    return *_reduced(sums, losses, reduction, dtype, wide, target, classes, ignore_index), statistics
 
 
 def softmax_loss_backward(
-    g: Tensor, x: Tensor, target: Tensor, weight: Optional, statistics: Tensor, ignore_index: int, smoothing: float,
-    reduction: str, backend: str,
+    g: Tensor, x: Tensor, target: Tensor, weight: Optional, total: Tensor, statistics: Tensor, ignore_index: int,
+    smoothing: float, reduction: str, backend: str,
 ) -> Tensor:  # fmt: skip
-    last, classes, statistics = is_channels_last(x), x.shape[1], dense(statistics, g.dtype)
+    last, classes, statistics = is_channels_last(x), x.shape[1], dense(statistics, total.dtype)
     x, target, weight, addresses = _operands(x, target, weight, last)
-    each, scale = _scales(g, target, weight, classes, ignore_index, reduction)
+    each, scale = _scales(g, total, reduction)
     gradient = empty_like(x)
     tasks, positions = _tasks(x, last)
     tokens = (TOKENS[x.dtype], TOKENS.get(target.dtype, TOKENS[x.dtype]))
@@ -106,36 +109,20 @@ def _tasks(x: Tensor, last: bool) -> tuple[int, int]:
     return x.numel() // (x.shape[1] * positions) * -(-positions // kernels.TILE), positions
 
 
-def _scales(
-    g: Tensor, target: Tensor, weight: Optional, classes: int, ignore_index: int, reduction: str
-) -> tuple[Optional, float]:
+def _scales(g: Tensor, total: Tensor, reduction: str) -> tuple[Optional, float]:
     if reduction == "none":
-        return dense(g, g.dtype), 1.0
-    divisor, count = 1.0, target.numel()
-    if reduction == "mean" and target.dtype is torch.int64:
-        divisor = kernels.weigh(
-            count, count, TOKENS[g.dtype], target.data_ptr(), address(weight), classes, ignore_index
-        )[1]
-    elif reduction == "mean":
-        divisor = count / classes
+        return dense(g, total.dtype), 1.0
+    divisor = total.item() if reduction == "mean" else 1.0
     return None, g.item() / divisor if divisor else 0.0
 
 
 def _reduced(
-    sums: tuple[float, float, float],
-    losses: Optional,
-    reduction: str,
-    wide: torch.dtype,
-    target: Tensor,
-    classes: int,
-    ignore_index: int,
-) -> Tensor:
+    sums: tuple[float, float, float], losses: Optional, reduction: str, dtype: torch.dtype, wide: torch.dtype,
+    target: Tensor, classes: int, ignore_index: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     loss, total, outside = sums
     if outside:
-        raise IndexError(
-            OUT_OF_BOUNDS.format(target[(target != ignore_index) & ((target < 0) | (target >= classes))][0])
-        )
+        require_classes(target, ignore_index, classes)
     if losses is None:
-        loss = loss if reduction == "sum" else loss / total if total else math.nan
-        losses = scalar(loss, wide)
-    return losses
+        losses = scalar(loss if reduction == "sum" else loss / total if total else math.nan, wide)
+    return losses if dtype is wide else losses.to(dtype), scalar(1 if reduction == "none" else total, wide)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradwright.nn.geometry import empty_in_format, is_in_order
+
 TOKENS = {
     torch.float64: np.float64(0),
     torch.float32: np.float32(0),
@@ -16,7 +18,6 @@ TOKENS = {
     torch.float16: np.int16(0),
 }
 _CPU = torch.device("cpu")
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -32,9 +33,7 @@ def advised(tensor: Tensor) -> Tensor:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
-    if channels_last:
-        return advised(torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=dtype, device=_CPU))
-    return advised(torch.empty(*shape, dtype=dtype, device=_CPU) if shape else scalar(0, dtype))
+    return advised(empty_in_format(shape, dtype, _CPU, channels_last))
 
 
 def empty_like(tensor: Tensor) -> Tensor:
@@ -47,14 +46,7 @@ def scalar(value: float, dtype: torch.dtype) -> Tensor:
 
 def dense(tensor: Tensor, dtype: torch.dtype, channels_last: bool = False) -> Tensor:
     """The tensor itself where its memory already holds its values in that dtype and order."""
-    if not channels_last:
-        in_order = tensor.is_contiguous()
-    elif tensor.ndim in _FORMATS:
-        in_order = tensor.is_contiguous(memory_format=_FORMATS[tensor.ndim])
-    else:
-        in_order = tensor.movedim(1, -1).is_contiguous()
-    # A lazy negation or a lazy zero has other values than its memory.
-    if in_order and tensor.dtype is dtype and not tensor.is_neg() and tensor.data_ptr():
+    if tensor.dtype is dtype and is_in_order(tensor, channels_last):
         return tensor
     return empty(tensor.shape, dtype, channels_last).copy_(tensor)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwright.nn import formulas
@@ -14,14 +15,15 @@ _RUN = 1024  # losses summed in the accumulating dtype before they join a float6
 _loss = inline(formulas.smooth_l1)
 
 
-def smooth_l1(x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:
+def smooth_l1(x: Tensor, y: Tensor, beta: float, reduction: str, dtype: torch.dtype, backend: str) -> Tensor:
     x, y = aligned(x, y, empty_like)
     count = x.numel()
     losses = empty_like(x) if reduction == "none" else None
     total, _, _ = _forward(count, count, TOKENS[x.dtype], x.data_ptr(), y.data_ptr(), address(losses), beta)
     if losses is not None:
         return losses
-    return scalar(total / count if reduction == "mean" else total, accumulator(x.dtype))
+    loss = scalar(total / count if reduction == "mean" else total, accumulator(x.dtype))
+    return loss if loss.dtype is dtype else loss.to(dtype)
 
 
 def smooth_l1_backward(g: Tensor, x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:

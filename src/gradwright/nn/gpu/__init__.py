@@ -1,1 +1,1 @@
-"""The `triton` backend: kernels for the passes of `portable`, under the same definitions."""
+"""The `triton` backend. Each primitive is one to four launches, with no atomics and no wait for the device."""

@@ -1,17 +1,21 @@
-"""The passes, with the signatures that `portable` gives them."""
+"""The primitives that this backend runs whole, and the pass that `put` asks for."""
 
-from gradwright.nn.gpu.class_losses import one_hot, softmax_gradient, softmax_sums
-from gradwright.nn.gpu.normalize import combine, sums
-from gradwright.nn.gpu.smooth_l1 import smooth_l1_slopes, smooth_l1_values
-from gradwright.nn.gpu.take import add_rows
+from gradwright.nn.gpu.class_losses import picked_loss, picked_loss_backward, softmax_loss, softmax_loss_backward
+from gradwright.nn.gpu.normalize import normalize, normalize_backward, normalize_double_backward, track
+from gradwright.nn.gpu.smooth_l1 import smooth_l1, smooth_l1_backward
+from gradwright.nn.gpu.take import add_rows, flat_positions
 
 __all__ = [
     "add_rows",
-    "combine",
-    "one_hot",
-    "smooth_l1_slopes",
-    "smooth_l1_values",
-    "softmax_gradient",
-    "softmax_sums",
-    "sums",
+    "flat_positions",
+    "normalize",
+    "normalize_backward",
+    "normalize_double_backward",
+    "picked_loss",
+    "picked_loss_backward",
+    "smooth_l1",
+    "smooth_l1_backward",
+    "softmax_loss",
+    "softmax_loss_backward",
+    "track",
 ]

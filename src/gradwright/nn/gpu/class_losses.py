@@ -1,165 +1,125 @@
-"""The passes of the losses over classes. The channels of a tile are the classes."""
+"""The losses over classes: how an input is cut into programs for `class_kernels`. A line is a position's classes."""
+
+import math
+from functools import lru_cache
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from gradwright.nn import formulas
-from gradwright.nn.geometry import accumulator
+from gradwright.nn.geometry import accumulator, as_3d, empty_in_format, is_channels_last
+from gradwright.nn.gpu import class_kernels as kernels
 from gradwright.nn.gpu import tiles
-from gradwright.nn.gpu.tiles import Value, load, own_tile, store, strided
+from gradwright.nn.gpu.launch import IS_INTERPRETED, Launch, run
+from gradwright.nn.gpu.reduction import finish
+from gradwright.nn.gpu.tiles import Tile, dense, listed
+from gradwright.nn.operators.class_losses import require_classes
 
-_spread_target, _softmax_slope = tiles.formula(formulas.spread_target), tiles.formula(formulas.softmax_slope)
-
-
-def softmax_sums(
-    x: Tensor, probabilities: Tensor | None, weight: Tensor | None, keep: float, spread: float
-) -> tuple[Tensor, ...]:
-    figures = x.new_empty((4, x.shape[0], x.shape[2]), dtype=accumulator(x.dtype))
-    x, arguments, flags = _operands(x, probabilities, weight, keep, spread)
-    samples, classes, positions = x.shape
-    tile = tiles.tile_of(x)
-    if tile["POSITIONS"] > 128 and classes > tile["CHANNELS"]:  # A program takes every class, so keep it narrow.
-        tile = {"CHANNELS": min(triton.next_power_of_2(classes), tiles.TILE // 128), "POSITIONS": 128}
-    programs = samples * triton.cdiv(positions, tile["POSITIONS"])
-    tiles.launch(_sums, programs, *arguments, figures, figures.stride(0), classes, positions, **flags, **tile)
-    return figures.unbind()
+Optional = Tensor | None
+_TILE, _PER_THREAD = 4096, 32
+_BACKWARD_TILE, _BACKWARD_PER_THREAD = 4096, 16
+_ACROSS = 1024
+_PICKS = 1024
 
 
-def softmax_gradient(
-    x: Tensor, probabilities: Tensor | None, weight: Tensor | None, keep: float, spread: float, top: Tensor,
-    mass_over_sum: Tensor, classes: Tensor, hit: Tensor, scale: Tensor,
+def picked_loss(
+    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, reduction: str, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor]:
+    x = x if x.ndim == 2 else as_3d(x)
+    x = dense(x) if x.is_neg() or not x.data_ptr() else x
+    launch = _plan_picking(x.shape, x.stride(), reduction)
+    return _forward(launch, (x,), target, target.shape, weight, reduction, dtype, ignore_index)
+
+
+def picked_loss_backward(
+    g: Tensor, target: Tensor, weight: Optional, total: Tensor, count: int, dtype: torch.dtype, channels_last: bool,
+    ignore_index: int, reduction: str, backend: str,
 ) -> Tensor:  # fmt: skip
-    gradient = tiles.empty_in_format_of(x)
-    x, arguments, flags = _operands(x, probabilities, weight, keep, spread)
-    figures = [figure.contiguous() for figure in (top, mass_over_sum, classes, hit, scale)]
-    tile = tiles.tile_of(x)
-    tiles.launch(
-        _gradient,
-        tiles.count_tiles(x, tile),
-        *arguments,
-        *strided(_folded(gradient), x),
-        *figures,
-        *x.shape[1:],
-        **flags,
-        **tile,
+    gradient = empty_in_format((target.shape[0], count, *target.shape[1:]), dtype, g.device, channels_last)
+    launches = _plan_gradient(gradient.shape, dtype, channels_last, False, reduction)
+    run(
+        launches, (gradient, None, None, None, listed(target), listed(weight), listed(g), total), ignore_index, 1.0, 0.0
     )
     return gradient
 
 
-def one_hot(classes: Tensor, values: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    gradient = values.new_empty((classes.shape[0], count, classes.shape[1]), dtype=dtype)
-    out = _folded(gradient)
-    tile = tiles.tile_of(out)
-    tiles.launch(
-        _one_hot,
-        tiles.count_tiles(out, tile),
-        *strided(out, out),
-        classes.contiguous(),
-        values.contiguous(),
-        *out.shape[1:],
-        **tile,
-    )
+def softmax_loss(
+    x: Tensor, target: Tensor, weight: Optional, ignore_index: int, smoothing: float, reduction: str,
+    dtype: torch.dtype, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    last, (samples, classes, *rest) = is_channels_last(x), x.shape
+    labels, chances = _targets(target, last)
+    statistics = x.new_empty((2, samples, math.prod(rest)), dtype=accumulator(x.dtype))
+    launch = _plan_softmax(x.shape, x.dtype, last, chances is not None or smoothing != 0, reduction)
+    large, numbers = (dense(x, last), chances, statistics), (ignore_index, 1.0 - smoothing, smoothing / classes)
+    return *_forward(launch, large, labels, (samples, *rest), weight, reduction, dtype, *numbers), statistics
+
+
+def softmax_loss_backward(
+    g: Tensor, x: Tensor, target: Tensor, weight: Optional, total: Tensor, statistics: Tensor, ignore_index: int,
+    smoothing: float, reduction: str, backend: str,
+) -> Tensor:  # fmt: skip
+    last = is_channels_last(x)
+    x, (labels, chances) = dense(x, last), _targets(target, last)
+    gradient = torch.empty_like(x)
+    launches = _plan_gradient(x.shape, x.dtype, last, chances is not None or smoothing != 0, reduction)
+    tensors = (gradient, x, chances, listed(statistics), listed(labels), listed(weight), listed(g), total)
+    run(launches, tensors, ignore_index, 1.0 - smoothing, smoothing / x.shape[1])
     return gradient
 
 
-def _folded(x: Tensor) -> Tensor:
-    """Rows become the positions of one sample, so that short ones share a program."""
-    return x.transpose(0, 2) if x.shape[2] == 1 else x
+def _targets(target: Tensor, last: bool) -> tuple[Optional, Optional]:
+    """The classes or the probabilities."""
+    return (target, None) if target.dtype is torch.int64 else (None, dense(target, last))
 
 
-def _operands(
-    x: Tensor, probabilities: Tensor | None, weight: Tensor | None, keep: float, spread: float
-) -> tuple[Tensor, tuple[Value, ...], dict[str, bool]]:
-    x, chances = _folded(x), None if probabilities is None else _folded(probabilities)
-    weights = x if weight is None else tiles.plain(weight).contiguous()
-    flags = {
-        "CHANCES": chances is not None,
-        "WEIGHTS": weight is not None,
-        "SPREAD": chances is not None or spread != 0,
-    }
-    return x, (*strided(x, x), *strided(chances, x), weights, keep, spread), flags
+def _forward(
+    launch: Launch, large: tuple[Tensor, *tuple[Optional, ...]], labels: Optional, shape: tuple[int, ...],
+    weight: Optional, reduction: str, dtype: torch.dtype, *numbers: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x, programs, is_each = large[0], launch.grid[0], reduction == "none"
+    if IS_INTERPRETED and labels is not None:  # The interpreter skips a kernel's assertions.
+        require_classes(labels, int(numbers[0]), x.shape[1])
+    loss = x.new_empty(shape if is_each else (), dtype=dtype)
+    total = x.new_empty((), dtype=accumulator(x.dtype))
+    partial = None if is_each or programs == 1 else total.new_empty((2, programs))
+    run((launch,), (*large, listed(labels), listed(weight), partial, loss, total), *numbers)
+    finish(partial, loss, total, reduction)
+    return loss, total
 
 
-@triton.jit
-def _target(
-    chances: Value, weights: Value, keep: Value, spread: Value, exists: Value, inside: Value, like: Value,
-    CHANCES: tl.constexpr, WEIGHTS: tl.constexpr,
-) -> Value:  # fmt: skip
-    chance = tl.zeros(like.shape, like.dtype)
-    weight = chance + 1
-    if CHANCES:
-        chance = load(chances, inside).to(like.dtype)
-    if WEIGHTS:
-        weight = load(weights, exists)
-    return _spread_target(weight, chance, tl.full((), keep, like.dtype), tl.full((), spread, like.dtype))
+@lru_cache(tiles.PLANS)
+def _plan_picking(shape: torch.Size, strides: tuple[int, ...], reduction: str) -> Launch:
+    positions = math.prod(shape[2:])
+    count = shape[0] * positions
+    constants = (count, shape[1], positions, *(*strides, 0)[:3], int(reduction == "mean"), reduction == "none", _PICKS)
+    return Launch(kernels.pick, triton.cdiv(count, _PICKS), *constants, warps=8, asserts=True)
 
 
-@triton.jit
-def _sums(
-    x: Value, xn: Value, xc: Value, xs: Value, p: Value, pn: Value, pc: Value, ps: Value,
-    weights: Value, keep: tl.float64, spread: tl.float64, out: Value, plane: Value, classes: Value, positions: Value,
-    CHANCES: tl.constexpr, WEIGHTS: tl.constexpr, SPREAD: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-) -> None:  # fmt: skip
-    n, _, s = own_tile(1, positions, 1, POSITIONS)
-    column = tl.arange(0, CHANNELS).to(tl.int64)[:, None]
-    exponentials = tl.zeros((CHANNELS, POSITIONS), out.dtype.element_ty)
-    drop, mass, largest = exponentials, exponentials, exponentials - float("inf")
-    first = n * 0
-    while first < classes:
-        inside = (first + column < classes) & (s < positions)
-        values = load(x + n * xn + (first + column) * xc + s * xs, inside)
-        largest = tl.where(inside & (values > largest), values, largest)
-        first += CHANNELS
-    top = tl.max(largest, 0)[None, :]
-    first = n * 0
-    while first < classes:
-        c = first + column
-        inside = (c < classes) & (s < positions)
-        below = load(x + n * xn + c * xc + s * xs, inside) - top
-        exponentials += tl.where(inside, tl.exp(below), 0)
-        if SPREAD:
-            target = _target(
-                p + n * pn + c * pc + s * ps, weights + c, keep, spread, c < classes, inside, below, CHANCES, WEIGHTS
-            )
-            drop -= tl.where(inside, target * below, 0)
-            mass += tl.where(inside, target, 0)
-        first += CHANNELS
-    place, step = out + n * positions + s, n * 0 + plane
-    tl.store(place, top, mask=s < positions)
-    tl.store(place + step, tl.sum(exponentials, 0)[None, :], mask=s < positions)
-    tl.store(place + 2 * step, tl.sum(drop, 0)[None, :], mask=s < positions)
-    tl.store(place + 3 * step, tl.sum(mass, 0)[None, :], mask=s < positions)
+@lru_cache(tiles.PLANS)
+def _plan_softmax(shape: torch.Size, dtype: torch.dtype, last: bool, is_spread: bool, reduction: str) -> Launch:
+    tile, samples, lines = _tile(shape, dtype, last, _TILE)
+    sizes = (lines, shape[1], tile.steps(shape[1]), samples * lines, int(reduction == "mean"))
+    programs, warps = samples * triton.cdiv(lines, tile.LINES), tile.warps(_PER_THREAD)
+    return Launch(kernels.softmax, programs, *sizes, reduction == "none", is_spread, tile, warps=warps, asserts=True)
 
 
-@triton.jit
-def _gradient(
-    x: Value, xn: Value, xc: Value, xs: Value, p: Value, pn: Value, pc: Value, ps: Value,
-    weights: Value, keep: tl.float64, spread: tl.float64, out: Value, on: Value, oc: Value, os: Value,
-    tops: Value, ratios: Value, labels: Value, hits: Value, scales: Value, classes: Value, positions: Value,
-    CHANCES: tl.constexpr, WEIGHTS: tl.constexpr, SPREAD: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-) -> None:  # fmt: skip
-    n, c, s = own_tile(classes, positions, CHANNELS, POSITIONS)
-    place, exists = n * positions + s, s < positions
-    inside = (c < classes) & exists
-    below = load(x + n * xn + c * xc + s * xs, inside) - load(tops + place, exists)
-    target = tl.where(c == tl.load(labels + place, mask=exists, other=0), load(hits + place, exists), 0)
-    if SPREAD:
-        target += _target(
-            p + n * pn + c * pc + s * ps, weights + c, keep, spread, c < classes, inside, below, CHANCES, WEIGHTS
-        )
-    scale = load(scales + place, exists)
-    slope = _softmax_slope(tl.exp(below), load(ratios + place, exists), target)
-    store(out + n * on + c * oc + s * os, tl.where(scale == 0, 0, slope * scale), inside)
+@lru_cache(tiles.PLANS)
+def _plan_gradient(shape: torch.Size, dtype: torch.dtype, last: bool, is_spread: bool, reduction: str) -> list[Launch]:
+    tile, samples, lines = _tile(shape, dtype, last, _BACKWARD_TILE)
+    steps = tile.steps(shape[1])
+    # Where a tile has many lines and few classes, their figures cost as much as the tile, so a program reuses them.
+    blocks = samples * triton.cdiv(lines, tile.LINES)
+    share = 1 if tile.ALONG else min(max(blocks * steps // tiles.PROGRAMS, 1), steps)
+    sizes = (lines, shape[1], steps, share, samples * lines, int(reduction == "mean"))
+    programs, warps = blocks * triton.cdiv(steps, share), tile.warps(_BACKWARD_PER_THREAD)
+    return [Launch(kernels.gradient, programs, *sizes, reduction == "none", is_spread, tile, warps=warps)]
 
 
-@triton.jit
-def _one_hot(
-    out: Value, on: Value, oc: Value, os: Value, labels: Value, values: Value, classes: Value, positions: Value,
-    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-) -> None:  # fmt: skip
-    n, c, s = own_tile(classes, positions, CHANNELS, POSITIONS)
-    place, exists = n * positions + s, s < positions
-    result = tl.where(c == tl.load(labels + place, mask=exists, other=0), load(values + place, exists), 0)
-    store(out + n * on + c * oc + s * os, result, (c < classes) & exists)
+def _tile(shape: torch.Size, dtype: torch.dtype, last: bool, size: int) -> tuple[Tile, int, int]:
+    """The tile, the number of samples, and the lines in each."""
+    positions = math.prod(shape[2:])
+    along = last or positions == 1
+    samples, lines = (1, shape[0] * positions) if along else (shape[0], positions)
+    across = min(max(triton.next_power_of_2(samples * lines) // tiles.PROGRAMS, 32), _ACROSS)
+    return tiles.tile_for(samples, lines, shape[1], along, dtype, size, across), samples, lines

@@ -1,70 +1,82 @@
-"""The passes of `smooth_l1_loss`."""
+"""`smooth_l1_loss`: one pass forward, one backward."""
+
+from functools import lru_cache
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from gradwright.nn import formulas
 from gradwright.nn.geometry import accumulator, aligned
 from gradwright.nn.gpu import tiles
-from gradwright.nn.gpu.tiles import TILE, Value, load, store
+from gradwright.nn.gpu.launch import Launch, Value, formula, inline, kernel, run
+from gradwright.nn.gpu.reduction import finish, hand_in
+from gradwright.nn.gpu.tiles import load, locate, read, write
 
-_loss = tiles.formula(formulas.smooth_l1)
+_TILE, _PER_THREAD = 4096, 16
+_loss = formula(formulas.smooth_l1)
 
 
-def smooth_l1_values(x: Tensor, y: Tensor, beta: float, summed: bool) -> Tensor:
+def smooth_l1(x: Tensor, y: Tensor, beta: float, reduction: str, dtype: torch.dtype, backend: str) -> Tensor:
+    x, y = _operands(x, y)
+    launch = _plan(False, x.numel(), reduction)
+    programs, is_each = launch.grid[0], reduction == "none"
+    loss = torch.empty_like(x) if is_each else x.new_empty((), dtype=dtype)
+    partial = None if is_each or programs == 1 else x.new_empty((2, programs), dtype=accumulator(x.dtype))
+    run((launch,), (x, y, partial, loss), beta)
+    finish(partial, loss, None, reduction)
+    return loss
+
+
+def smooth_l1_backward(g: Tensor, x: Tensor, y: Tensor, beta: float, reduction: str, backend: str) -> Tensor:
+    x, y = _operands(x, y)
+    scale = _operands(x, g)[1] if reduction == "none" else tiles.dense(g)
+    gradient = torch.empty_like(x)
+    run((_plan(True, x.numel(), reduction),), (x, y, scale, gradient), beta)
+    return gradient
+
+
+def _operands(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     x, y = aligned(x, y, torch.empty_like)
-    programs = triton.cdiv(x.numel(), TILE)
-    out = x.new_empty(programs, dtype=accumulator(x.dtype)) if summed else torch.empty_like(x)
-    tiles.launch(_values, programs, x, y, out, beta, x.numel(), SUMMED=summed, BLOCK=_block(x))
-    return out.sum() if summed else out
+    return x if tiles.is_aligned(x) else x.clone(), y if tiles.is_aligned(y) else y.clone()
 
 
-def smooth_l1_slopes(x: Tensor, y: Tensor, beta: float, scale: Tensor) -> Tensor:
-    x, y = aligned(x, y, torch.empty_like)
-    scale = aligned(x, scale, torch.empty_like)[1] if scale.ndim else tiles.plain(scale)
-    out = torch.empty_like(x)
-    tiles.launch(
-        _slopes, triton.cdiv(x.numel(), TILE), x, y, scale, out, beta, x.numel(), EACH=scale.ndim > 0, BLOCK=_block(x)
-    )
-    return out
+@lru_cache(tiles.PLANS)
+def _plan(is_backward: bool, count: int, reduction: str) -> Launch:
+    tile = tiles.line_tile(count, _TILE)
+    constants = (count, int(reduction == "mean"), reduction == "none", tile)
+    return Launch(_slopes if is_backward else _values, tile.steps(count), *constants, warps=tile.warps(_PER_THREAD))
 
 
-def _block(x: Tensor) -> int:
-    return min(TILE, triton.next_power_of_2(x.numel()))
-
-
-@triton.jit
+@inline
 def _slope(difference: Value, beta: Value) -> Value:
     ratio = tl.where(difference == 0, difference, difference / tl.full((), beta, difference.dtype))
     return tl.where(ratio > 1, 1, tl.where(ratio < -1, -1, ratio))
 
 
-@triton.jit
+@kernel("x", "y", "loss")
 def _values(
-    x: Value, y: Value, out: Value, beta: tl.float64, count: Value, SUMMED: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    difference = load(x + i, i < count) - load(y + i, i < count)
+    x: Value, y: Value, partial: Value, loss: Value, beta: tl.float64, count: Value, is_mean: Value, EACH: tl.constexpr,
+    T: tl.constexpr,
+) -> None:  # fmt: skip
+    step = tl.program_id(0).to(T.INDEX)
+    place, _, inside = locate(step * 0, 0, 1, step, 1, count, T)
+    difference = read(x, place) - read(y, place)
     losses = _loss(difference, _slope(difference, beta), tl.full((), beta, difference.dtype) / 2)
-    if SUMMED:
-        tl.store(out + tl.program_id(0), tl.sum(losses, 0))
+    if EACH:
+        write(loss, place, losses, T)
     else:
-        store(out + i, losses, i < count)
+        own = tl.minimum(count - step * T.LENGTH, T.LENGTH).to(losses.dtype)
+        hand_in(partial, loss, None, tl.sum(tl.where(inside, losses, 0)), own, is_mean)
 
 
-@triton.jit
+@kernel("x", "y", "g", "out")
 def _slopes(
-    x: Value,
-    y: Value,
-    scale: Value,
-    out: Value,
-    beta: tl.float64,
-    count: Value,
-    EACH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    slope = _slope(load(x + i, i < count) - load(y + i, i < count), beta)
-    store(out + i, slope * load(scale + i * (1 if EACH else 0), i < count), i < count)
+    x: Value, y: Value, g: Value, out: Value, beta: tl.float64, count: Value, is_mean: Value, EACH: tl.constexpr,
+    T: tl.constexpr,
+) -> None:  # fmt: skip
+    step = (tl.num_programs(0) - 1 - tl.program_id(0)).to(T.INDEX)  # What forward read last may be in the cache.
+    place = locate(step * 0, 0, 1, step, 1, count, T)[0]
+    slope = _slope(read(x, place) - read(y, place), beta)
+    scale = read(g, place) if EACH else load(g, True) / tl.where(is_mean != 0, count, 1).to(slope.dtype)
+    write(out, place, slope * scale, T)

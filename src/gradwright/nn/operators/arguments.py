@@ -1,5 +1,8 @@
 """What the operators check and convert in the same way."""
 
+import operator
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,22 @@ def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{reduction} is not a valid value for reduction. Choose from: mean, sum, none.")
     return reduction
+
+
+def require_tensors(**arguments: object) -> None:
+    """None passes, since it stands for an optional tensor."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor) and value is not None:
+            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}. Convert it with torch.as_tensor.")
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, int | torch.SymInt):
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}.") from None
 
 
 def is_autocast(tensor: Tensor) -> bool:

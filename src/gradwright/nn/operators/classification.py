@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradwright.nn.backends import is_tiny, select
 from gradwright.nn.geometry import accumulator
-from gradwright.nn.operators.arguments import is_autocast, reduction_of
+from gradwright.nn.operators.arguments import integer, is_autocast, reduction_of, require_tensors
 from gradwright.nn.operators.class_losses import picked_loss, softmax_loss
 
 
@@ -19,13 +19,14 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """See `torch.nn.functional.nll_loss`. A mean with no weight in it is NaN, and its gradient is 0."""
-    reduction = reduction_of(size_average, reduce, reduction)
+    require_tensors(input=input, target=target, weight=weight)
+    reduction, ignore_index = reduction_of(size_average, reduce, reduction), integer("ignore_index", ignore_index)
     if weight is None and input.ndim == 2 and is_tiny(input):  # PyTorch's faults need weights or more dimensions.
         return torch.nn.functional.nll_loss(input, target, ignore_index=ignore_index, reduction=reduction)
     backend = select(input, target, weight)
     x, classes = _with_classes(input, target)
-    loss = picked_loss(x, classes, _class_weights(x, weight), ignore_index, reduction, backend)
-    return _finished(loss, input)
+    arguments = (x, classes, _class_weights(x, weight), ignore_index, reduction, _result_type(x, x.dtype))
+    return _finished(picked_loss(*arguments, backend)[0], input)
 
 
 def cross_entropy(
@@ -39,15 +40,17 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """See `torch.nn.functional.cross_entropy`. A mean with no weight in it is NaN, and its gradient is 0."""
-    reduction = reduction_of(size_average, reduce, reduction)
+    require_tensors(input=input, target=target, weight=weight)
+    reduction, ignore_index = reduction_of(size_average, reduce, reduction), integer("ignore_index", ignore_index)
     backend = select(input, target, weight)
     if label_smoothing > 1:
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
     if input.ndim == 0:
         raise RuntimeError("The input has no dimension for the classes. Give it at least one.")
+    options = (ignore_index, max(float(label_smoothing), 0.0), reduction)
     if target.shape != input.shape:
         x, target = _with_classes(input, target)
-        arguments = (x, target, _class_weights(x, weight), ignore_index, max(label_smoothing, 0.0), reduction)
+        arguments = (x, target, _class_weights(x, weight), *options, _result_type(x, x.dtype))
         return _finished(softmax_loss(*arguments, backend)[0], input)
 
     if not target.is_floating_point():
@@ -59,17 +62,10 @@ def cross_entropy(
     dtype = torch.promote_types(torch.promote_types(x.dtype, target.dtype), x.dtype if weight is None else weight.dtype)
     if accumulator(dtype) is not accumulator(x.dtype):
         x = x.to(dtype)
-    arguments = (
-        x,
-        target,
-        _class_weights(x, weight, may_learn=True),
-        ignore_index,
-        max(label_smoothing, 0.0),
-        reduction,
-    )
+    arguments = (x, target, _class_weights(x, weight, are_factors=True), *options, _result_type(x, dtype))
     if target.requires_grad or (weight is not None and weight.requires_grad):
-        return _finished(softmax_loss.definition(*arguments, "portable")[0], input, dtype)
-    return _finished(softmax_loss(*arguments, backend)[0], input, dtype)
+        return _finished(softmax_loss.definition(*arguments, "portable")[0], input)
+    return _finished(softmax_loss(*arguments, backend)[0], input)
 
 
 def _with_classes(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +92,8 @@ def _with_classes(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return input, target
 
 
-def _class_weights(x: Tensor, weight: Tensor | None, may_learn: bool = False) -> Tensor | None:
+def _class_weights(x: Tensor, weight: Tensor | None, are_factors: bool = False) -> Tensor | None:
+    """With probabilities for a target, PyTorch only multiplies by them, so they may be integers, or be learnt."""
     dtype = accumulator(x.dtype)
     if weight is None:
         return None
@@ -105,13 +102,16 @@ def _class_weights(x: Tensor, weight: Tensor | None, may_learn: bool = False) ->
             f"weight tensor should be defined either for all {x.shape[1]} classes or no classes but got weight tensor "
             f"of shape: {list(weight.shape)}"
         )
-    if weight.requires_grad and not may_learn and torch.is_grad_enabled():
+    if weight.is_complex() or not (weight.is_floating_point() or are_factors):
+        raise RuntimeError(f"The class weights are {weight.dtype}. Cast them to {x.dtype}.")
+    if weight.requires_grad and not are_factors and torch.is_grad_enabled():
         raise RuntimeError("The class weights require a gradient, and have none. Detach them.")
     return weight if weight.dtype is dtype else weight.to(dtype)
 
 
-def _finished(loss: Tensor, input: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    dtype = dtype or input.dtype
-    if input.ndim == 1:
-        loss = loss.reshape(())
-    return loss if loss.dtype is dtype or is_autocast(input) else loss.to(dtype)
+def _result_type(x: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return accumulator(x.dtype) if is_autocast(x) else dtype
+
+
+def _finished(loss: Tensor, input: Tensor) -> Tensor:
+    return loss.reshape(()) if input.ndim == 1 else loss

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwright.nn.backends import is_tiny, select
+from gradwright.nn.operators.arguments import require_tensors
 from gradwright.nn.operators.take import flat_positions, take
 
 _MASKS = (torch.bool, torch.uint8)
@@ -16,6 +17,7 @@ _ALL = slice(None)
 
 def index(x: Tensor, indices: Any) -> Tensor:
     """`x[indices]`. Where indices repeat, backward adds in a fixed order, and in float32 or wider."""
+    require_tensors(x=x)
     # At this size PyTorch's own backward is one plain loop in the order of the indices.
     if is_tiny(x) and is_tiny(result := x[indices]):
         return result

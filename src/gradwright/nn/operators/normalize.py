@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwright.nn import formulas
-from gradwright.nn.backends import module_of
-from gradwright.nn.geometry import accumulator, as_3d, from_3d, is_channels_last
+from gradwright.nn import formulas, portable
+from gradwright.nn.geometry import accumulator, as_3d, from_3d, is_channels_last, widened
 from gradwright.nn.portable import Term
 from gradwright.nn.primitive import primitive
 
@@ -24,14 +23,13 @@ class _Groups:
     """An input with its statistics. Figures are [sets, groups, channels of a group or 1]; a set is a sample, or the
     whole batch."""
 
-    def __init__(self, x: Tensor, groups: int, is_fixed: bool, backend: str) -> None:
+    def __init__(self, x: Tensor, groups: int, is_fixed: bool) -> None:
         self.shape, self.channels_last, self.x = x.shape, is_channels_last(x), as_3d(x)
         samples, channels, positions = self.x.shape
         self.over_batch = groups == BATCH
         self.sizes = (1, channels, 1) if self.over_batch else (samples, groups, channels // groups)
         self.count = self.sizes[2] * positions * (samples if self.over_batch else 1)
         self.share = 0.0 if is_fixed else 1 / max(self.count, 1)
-        self.passes = module_of(backend)
 
     def measure(self, eps: float, shift: Optional = None) -> Tensor:
         if shift is None:
@@ -50,7 +48,7 @@ class _Groups:
             self.measure(eps, self.shift)
 
     def vector(self, values: Optional, default: float) -> Tensor | float:
-        return default if values is None else values.reshape(self.sizes[1:])
+        return default if values is None else widened(values).reshape(self.sizes[1:])
 
     def mean(self, totals: Tensor) -> Tensor:
         return totals.sum(2, keepdim=True) * self.share
@@ -65,18 +63,16 @@ class _Groups:
     def combine(self, slope: Any, offset: Any, *terms: Term) -> Tensor:
         """slope * u + offset + the terms."""
         slope = slope * self.rstd
-        coefficients = map(self._flat, (self.shift, slope, offset - slope * self.residual))
-        result = self.passes.combine(self.x, *coefficients, [(as_3d(t), self._flat(scale)) for t, scale in terms])
+        shift, slope, offset = map(self._flat, (self.shift, slope, offset - slope * self.residual))
+        result = portable.combine(self.x, shift, slope, offset, [(as_3d(t), self._flat(scale)) for t, scale in terms])
         return from_3d(result, self.shape, self.channels_last)
 
     def scaled(self, g: Tensor, factor: Tensor) -> Tensor:
         zeros = self._flat(torch.zeros_like(factor))
-        return from_3d(
-            self.passes.combine(as_3d(g), zeros, self._flat(factor), zeros, []), self.shape, self.channels_last
-        )
+        return from_3d(portable.combine(as_3d(g), zeros, self._flat(factor), zeros, []), self.shape, self.channels_last)
 
     def _sums(self, g: Optional = None, v: Optional = None) -> list[Tensor]:
-        totals = self.passes.sums(self.x, self._flat(self.shift), g, v, self.over_batch)
+        totals = portable.sums(self.x, self._flat(self.shift), g, v, self.over_batch)
         return [total.reshape(self.sizes) for total in totals]
 
     def _flat(self, figures: Tensor) -> Tensor:
@@ -90,10 +86,11 @@ def normalize(
     x: Tensor, weight: Optional, bias: Optional, fixed: Optional, groups: int, eps: float, backend: str
 ) -> tuple[Tensor, Tensor]:
     """The output and the statistics. `fixed` holds a mean and a variance for each channel, to use in their place."""
-    grouped = _Groups(x, groups, fixed is not None, backend)
+    grouped = _Groups(x, groups, fixed is not None)
     if fixed is None:
         statistics = grouped.measure(eps)
     else:
+        fixed = widened(fixed)
         statistics = torch.stack((fixed[0], torch.zeros_like(fixed[0]), (fixed[1] + eps).rsqrt(), fixed[1]))
         grouped.recall(statistics, eps)
     return grouped.combine(grouped.vector(weight, 1.0), grouped.vector(bias, 0.0)), statistics
@@ -108,7 +105,7 @@ def normalize_backward(
     eps: float, backend: str,
 ) -> tuple[Optional, Tensor, Tensor]:  # fmt: skip
     """The gradients of the input, the weight and the bias."""
-    grouped = _Groups(x, groups, is_fixed, backend)
+    grouped = _Groups(x, groups, is_fixed)
     grouped.recall(statistics, eps)
     w, rstd = grouped.vector(weight, 1.0), grouped.rstd
     sum_g, sum_gu = grouped.unit_sums(g)
@@ -118,7 +115,7 @@ def normalize_backward(
     elif wants_input:
         slope, offset = formulas.projection(rstd, grouped.mean(w * sum_g), grouped.mean(w * sum_gu))
         grad_x = grouped.combine(slope, offset, (g, rstd * w))
-    return grad_x, _over_sets(sum_gu), _over_sets(sum_g)
+    return grad_x, _over_sets(sum_gu, weight), _over_sets(sum_g, weight)
 
 
 @primitive(
@@ -130,7 +127,7 @@ def normalize_double_backward(
     groups: int, eps: float, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of g, the input and the weight, given v, p and q for the three results of backward."""
-    grouped = _Groups(x, groups, is_fixed, backend)
+    grouped = _Groups(x, groups, is_fixed)
     grouped.recall(statistics, eps)
     w, rstd, along = grouped.vector(weight, 1.0), grouped.rstd, grouped.vector(p, 0.0)
     sum_g, sum_gu, sum_v, sum_vu, sum_gv = grouped.unit_sums(g, v)
@@ -141,11 +138,11 @@ def normalize_double_backward(
     grad_weight = rstd * sum_gv + slope * sum_gu + offset * sum_g
     of_v, of_h, slope, offset = formulas.curvature(rstd, *means)
     grad_x = grouped.combine(slope, offset, (g, rstd * along + of_h * w), (v, of_v))
-    return grad_g, grad_x, _over_sets(grad_weight)
+    return grad_g, grad_x, _over_sets(grad_weight, weight)
 
 
-def _over_sets(figures: Tensor) -> Tensor:
-    return figures.sum(0).reshape(-1)
+def _over_sets(figures: Tensor, weight: Optional) -> Tensor:
+    return figures.sum(0).reshape(-1).to(figures.dtype if weight is None else weight.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

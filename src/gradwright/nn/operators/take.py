@@ -11,8 +11,12 @@ from gradwright.nn.operators.arguments import require_in_range
 from gradwright.nn.primitive import primitive
 
 
-def out_of_bounds(size: int, dim: int) -> str:
-    return f"index {{}} is out of bounds for dimension {dim} with size {size}"
+def require_indices(index: Tensor, size: int, dim: int) -> Tensor:
+    """Returns which are outside, for where nothing can be raised."""
+    is_outside = (index < -size) | (index >= size)
+    where = f" for dimension {dim} with size {size}" if isinstance(size, int) else ""
+    require_in_range(index, is_outside, "index {} is out of bounds" + where)
+    return is_outside
 
 
 @primitive(
@@ -20,10 +24,7 @@ def out_of_bounds(size: int, dim: int) -> str:
 )
 def flat_positions(index: Tensor, outer: Tensor | None, size: int, dim: int, backend: str) -> Tensor:
     """The positions so far, extended by one more dimension. Nothing is read until every index is known to fit."""
-    is_outside = (index < -size) | (index >= size)
-    require_in_range(
-        index, is_outside, out_of_bounds(size, dim) if isinstance(size, int) else "an index is out of bounds"
-    )
+    is_outside = require_indices(index, size, dim)
     wrapped = index.where(index >= 0, index + size)
     if outer is not None:
         wrapped, is_outside = outer * size + wrapped, is_outside | (outer < 0)
