@@ -28,7 +28,10 @@ def test_no_variation_takes_an_index_out_of_range(rows, count):
 
 
 def test_sizes_stay_above_an_index_that_the_function_holds():
-    with surveyed(lambda x: x[:, torch.tensor([1, 4])], (leaf(3, 9),), {}) as case:
+    def unchecked(x):
+        return torch.nn.functional.multi_margin_loss(x, torch.tensor([4]).expand(len(x)))
+
+    with surveyed(unchecked, (leaf(3, 9),), {}) as case:
         shapes = {way.operands[0].value.shape for ways in sizes.size_variations(case) for way in ways}
     assert min(columns for _, columns in shapes) > 4
     assert (1, 9) in shapes

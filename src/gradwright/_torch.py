@@ -1,8 +1,9 @@
 """Every use that the checker makes of PyTorch's private API."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
@@ -35,6 +36,11 @@ def never_compiled(function: F) -> F:
     frames: Any = torch._C._dynamo.eval_frame
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
     return function
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Compiled functions run eagerly, and so show their operators. None exists until Dynamo has been imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class OperatorMode(TorchDispatchMode):
@@ -84,6 +90,11 @@ def version(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Some derivatives return zeros that have no memory, and cannot be written to."""
+    return tensor._is_zerotensor()
 
 
 def storage_identity(tensor: Tensor) -> int:

@@ -15,6 +15,7 @@ from gradwright.oracle.excuses import excuses
 from gradwright.oracle.judge import Judgement, Oracle
 from gradwright.oracle.nonfinite import nonfinite_fault
 from gradwright.variations import sizes
+from gradwright.variations.parameters import thinned
 
 T = TypeVar("T")
 _NOT_OFFERED = re.compile(
@@ -61,7 +62,7 @@ class Exam:
     @cached_property
     def small(self) -> Case:
         """The example, shrunk if it is large."""
-        return sizes.shrunk(self.example) if self.settings.vary else self.example
+        return sizes.shrunk(thinned(self.example)) if self.settings.vary else self.example
 
     @cached_property
     def small_result(self) -> Result:
@@ -135,9 +136,11 @@ class Exam:
                 return None
             fault = Fault.of(broken)
         self.judged += 1
-        if fault is not None and fault.symptom in ("wrong", "differs", "imprecise") and fault.case.variation:
-            return None if "undefined" in excuses(fault.case) else fault
-        return fault
+        if fault is None or not fault.case.variation or fault.symptom in ("crash", "hang"):
+            return fault
+        found = excuses(fault.case)
+        is_undefined = "undefined" in found and fault.symptom in ("wrong", "differs", "imprecise")
+        return None if is_undefined or ("unsolved" in found and "unsolved" not in excuses(self.example)) else fault
 
     def fits(self, resized: Case) -> bool:
         """Whether forward takes the small example at these sizes, and understands them."""
@@ -163,5 +166,5 @@ class Exam:
                 return fault
             faults.append(fault)
         if not faults:
-            raise Refused("forward takes no other sizes")
+            raise Refused("forward refuses those sizes")
         return faults[0]

@@ -72,6 +72,8 @@ def _rank(check: str, fault: Fault, plain: tuple[str, ...]) -> float:
         return place("gradient") + 0.5
     if check not in _PRECEDENCE or (is_broken and check != "shape"):
         return len(_PRECEDENCE) + 2 * fault.case.order - (check == "empty")
+    if fault.recipe == "scaled" and fault.factor > 0 and (fault.error or 1) < 0.1:  # as under a solver's tolerance
+        return place("values") + 0.5
     if check == "precision" and fault.case.variation:  # At a dtype of ours, it may only repeat another fault.
         return len(_PRECEDENCE) + 3
     return place(check)

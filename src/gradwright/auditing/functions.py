@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwright import _torch
 from gradwright.auditing.calls import Call, departure, fingerprint
@@ -88,15 +88,19 @@ class Interceptor:
 
     def _set_aside(self, arguments: Any) -> Callable[[], Any]:
         leaves, structure = _torch.tree_flatten(arguments)
-        operands = {id(x): Operand.of("", x, "argument") for x in leaves if isinstance(x, Tensor)}
+        # A callable among them may reach a parameter by itself too, as an ODE's does. A copy would part the two.
+        stay = (nn.Parameter,) if any(map(callable, leaves)) else ()
+        operands = {
+            id(x): Operand.of("", x, "argument") for x in leaves if isinstance(x, Tensor) and not isinstance(x, stay)
+        }
         waiting: dict[int, tuple[Path, torch.device]] = {}
         for key, operand in operands.items():
             if operand.value.numel() > _KEPT_IN_MEMORY:
                 waiting[key] = (next(self._files), operand.value.device)
                 torch.save(operand.value.to("cpu", copy=True), waiting[key][0])
             operands[key] = operand.but(value=torch.empty(0) if key in waiting else operand.value.clone())
-        keys = [id(x) if isinstance(x, Tensor) else None for x in leaves]
-        constants = [None if isinstance(x, Tensor) else x for x in leaves]
+        keys = [id(x) if id(x) in operands else None for x in leaves]
+        constants = [None if id(x) in operands else x for x in leaves]
 
         def load() -> Any:
             values = {key: torch.load(path).to(device) for key, (path, device) in waiting.items()}

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradwright import _torch
 from gradwright.case.case import Case, Refused, Result
 from gradwright.case.survey import surveyed
-from gradwright.case.tensors import dense, epsilon, is_inexact, tensors_in, wide_dtype
+from gradwright.case.tensors import contiguous_copy, dense, epsilon, is_inexact, tensors_in, wide_dtype
 from gradwright.case.undefined import ALLOCATORS, FOLLOW_MEMORY, UNSPECIFIED
 from gradwright.case.widening import is_random
 from gradwright.errors import describe
@@ -89,9 +88,7 @@ def _agrees(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 def _for_float64(value: Any) -> Any:
     if isinstance(value, Tensor):
-        if value.is_floating_point() and value.numel() > 1 << 19:  # NumPy asks for huge pages, which fault in faster.
-            return torch.from_numpy(np.empty(value.shape)).copy_(value.detach().cpu())
-        return value.detach().to("cpu", wide_dtype(value.dtype), copy=True, memory_format=torch.contiguous_format)
+        return contiguous_copy(value.detach().cpu(), wide_dtype(value.dtype))
     if isinstance(value, torch.dtype):
         return wide_dtype(value)
     return torch.device("cpu") if isinstance(value, torch.device) else value

@@ -86,10 +86,12 @@ class Case(Record):
         operands = tuple(replaced.get(i, operand) for i, operand in enumerate(self.operands))
         return self.but(changes=changes, operands=operands, cotangents=None)
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Case":
-        """The case with `change` applied to the values of every operand and grad_output."""
+    def mapped(self, change: Callable[[Tensor], Tensor], only: Sequence[int] | None = None) -> "Case":
+        """The case with `change` applied to the values of every grad_output, and of all operands or only some."""
         cotangents = self.cotangents and tuple(c and c.but(value=change(c.value)) for c in self.cotangents)
-        return self.but(operands=tuple(o.but(value=change(o.value)) for o in self.operands), cotangents=cotangents)
+        pairs = enumerate(self.operands)
+        operands = tuple(o.but(value=change(o.value)) if only is None or i in only else o for i, o in pairs)
+        return self.but(operands=operands, cotangents=cotangents)
 
     def next_order(self) -> "Case":
         """The function whose outputs are this case's gradients."""
@@ -143,6 +145,8 @@ class Case(Record):
 
     def _outputs(self, leaves: list[Tensor], tensors: list[Tensor], call: Call) -> list[Tensor]:
         rewrite = self.exact and self.subject.traits.operators & conventions.OPERATORS
+        for index in self.subject.traits.hermitian if self.exact else ():
+            tensors[index] = (tensors[index] + tensors[index].mH) / 2
         with conventions.Conventions() if rewrite else nullcontext():
             outputs = [dense(output) for output in call(tensors)]
         for count, used in self.levels:

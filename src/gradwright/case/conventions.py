@@ -21,6 +21,7 @@ OPERATORS = frozenset(
         "_linalg_eigh",
         "cholesky_solve",
         "cholesky_inverse",
+        "_to_dense",
     ]
 )
 
@@ -51,6 +52,11 @@ def _triangular(position: int) -> Callable[..., Any]:
     return rewrite
 
 
+def _unmasked(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """By default, no gradient reaches the places that a sparse tensor leaves out."""
+    return function(*args, **kwargs | {"masked_grad": False})
+
+
 _linalg = torch.linalg
 _REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.embedding, F.embedding_bag), _embedding),
@@ -58,6 +64,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.cholesky, Tensor.cholesky), _hermitian),
     **dict.fromkeys((torch.cholesky_inverse, Tensor.cholesky_inverse), _triangular(0)),
     **dict.fromkeys((torch.cholesky_solve, Tensor.cholesky_solve), _triangular(1)),
+    Tensor.to_dense: _unmasked,
 }
 
 

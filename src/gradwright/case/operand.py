@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwright.case.layout import Mkldnn, Sparse, Strided
-from gradwright.case.tensors import dense
+from gradwright.case.tensors import contiguous_copy, dense
 
 Role = Literal["argument", "parameter", "buffer", "captured", "grad_output"]
 
@@ -33,6 +33,8 @@ class Operand(Record):
     layout: Strided | Sparse | Mkldnn | None = None
     written: bool = False  # forward changes it in place
     same_as: int | None = None  # the earlier operand whose very tensor is passed in its place
+    # For a large parameter that forward leaves alone: the value, and copies of it by dtype that all runs share.
+    shared: tuple[Tensor, dict[torch.dtype, Tensor]] | None = None
 
     @staticmethod
     def of(name: str, tensor: Tensor, role: Role) -> "Operand":
@@ -54,7 +56,12 @@ class Operand(Record):
 
     def fresh(self, dtype: torch.dtype | None = None, shift: tuple[Tensor, float] | None = None) -> Tensor:
         """A new tensor with these values, moved by `shift = (direction, distance)`, in this layout."""
-        values = self.value.to(dtype or self.value.dtype, copy=True, memory_format=torch.contiguous_format)
+        dtype = dtype or self.value.dtype
+        if self.shared and self.shared[0] is self.value and shift is None and self.layout is None:
+            if dtype not in (copies := self.shared[1]):
+                copies[dtype] = contiguous_copy(self.value, dtype)
+            return copies[dtype].detach()
+        values = contiguous_copy(self.value, dtype)
         if shift is not None:
             values.add_(shift[0], alpha=shift[1])
         if self.layout is None or (shift is not None and self.overlaps):

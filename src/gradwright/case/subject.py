@@ -30,6 +30,8 @@ class Traits:
 
     operators: set[str] = field(default_factory=set)
     has_custom_operator: bool = False
+    has_custom_function: bool = False
+    is_interpreted: bool = False  # whether a kernel ran in Triton's interpreter
     has_outputs: bool = False  # that are tensors
     has_graph: bool = False  # whether any output requires a gradient
     draw_dtypes: list[torch.dtype | None] = field(default_factory=list)  # of each random operator, in order
@@ -39,6 +41,7 @@ class Traits:
     is_pointwise: bool = True
     reads: int = 0  # of a tensor's value by Python
     hidden_epsilon: float = 0.0  # of a cast that shows only in the differences
+    hermitian: frozenset[int] = frozenset()  # operands that backward takes to stay Hermitian, as `cholesky` does
     largest_index: int = -1  # in the integer tensors that the function holds itself
 
     @property

@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwright import _torch
+from gradwright.pages import advised
+
+_HUGE = 1 << 19  # elements
 _BLOCK = 1 << 17  # elements handled at once, so that temporaries stay small and in the cache
 
 
@@ -32,7 +36,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout == torch.strided else tensor.to_dense(masked_grad=False)
+    if tensor.layout != torch.strided:
+        return tensor.to_dense(masked_grad=False)
+    return tensor.clone() if _torch.is_symbolic_zero(tensor) else tensor
+
+
+def contiguous_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.numel() < _HUGE or not tensor.is_cpu or type(tensor) is not Tensor:
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return advised(torch.empty(tensor.shape, dtype=dtype, device="cpu")).copy_(tensor)
 
 
 def reals(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -80,8 +92,22 @@ def magnitude(tensor: Tensor) -> float:
     return size / math.sqrt(len(sample)) if 0 < size < math.inf else 1.0
 
 
+def identical(a: Tensor, b: Tensor) -> bool:
+    """`torch.equal`, which lacks complex32."""
+    return torch.equal(reals(a), reals(b)) if a.dtype == torch.complex32 else torch.equal(a, b)
+
+
+def is_hermitian(tensor: Tensor) -> bool:
+    """Up to rounding, for a matrix or a batch of them."""
+    if tensor.ndim < 2 or not tensor.shape[-1] == tensor.shape[-2] > 1 or not tensor.numel():
+        return False
+    corner = tensor[..., :32, :32]  # Most matrices show at once that they are not.
+    close = 8 * epsilon(tensor.dtype) * magnitude(corner)
+    return all(bool((part - part.mH).abs().max() <= close) for part in (corner, tensor))
+
+
 def same_values(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
+    return a.shape == b.shape and (identical(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -9,10 +9,14 @@ from gradwright.fault import Fault
 from gradwright.oracle.contrast import Contrast
 
 _CAUSES = {
-    0: "Backward returns a gradient though grad_output is zero, so it ignores grad_output. Multiply by it.",
+    0: "Backward returns a gradient though grad_output is zero: it ignores grad_output, or adds a term of its own. "
+    "Multiply every term by grad_output, and put a penalty into the loss instead.",
     -1: "Negating grad_output does not negate the gradient. Backward must not depend on its sign.",
 }
-_NONLINEAR = "Backward is not linear in grad_output. It must not clip it, normalise it or branch on it."
+_NONLINEAR = (
+    "Backward is not linear in grad_output. It must not clip it, normalise it or branch on it. If it runs a solver, "
+    "an absolute tolerance has this effect: tighten it, or make it relative."
+)
 
 
 def check(exam: Exam) -> Iterator[Fault]:

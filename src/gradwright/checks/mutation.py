@@ -35,9 +35,11 @@ def _overwritten(case: Case) -> Fault | None:
 
 def _first_change(case: Case, watched: list[tuple[Operand, Tensor]], phase: str) -> Fault | None:
     for operand, tensor in watched:
-        after = operand.elements(tensor.detach())
-        if after.shape == operand.value.shape and not same_values(after, operand.value):
-            found, expected = reals(after), reals(operand.value)
+        after, before = operand.elements(tensor.detach()), operand.value
+        if after.numel() > before.numel():  # It was resized too.
+            after = after.flatten()[: before.numel()].view(before.shape)
+        if after.shape == before.shape and not same_values(after, before):
+            found, expected = reals(after), reals(before)
             element = int((found - expected).abs().nan_to_num(1).argmax())
             fault = Fault("overwrites", case, like=after, element=element, recipe="overwrites", victim=operand)
             cause = _CAUSES[phase].format(name=operand.name)

@@ -10,6 +10,7 @@ from gradwright.exam import Exam, Skip
 from gradwright.fault import Fault
 
 _SLACK = 4  # for a dtype that the user did not ask about
+_LARGEST_IN_HALF = 10_000_000  # elements; on most CPUs, matrix products in a half type are very slow
 
 
 def check(exam: Exam) -> Iterator[Fault]:
@@ -35,8 +36,12 @@ def check(exam: Exam) -> Iterator[Fault]:
             raise
 
     floats = {operand.value.dtype for operand in exam.small.operands if operand.requires_grad}
-    if all(dtype.is_floating_point for dtype in floats):
+    if exam.small.size > _LARGEST_IN_HALF:
+        exam.note = f"other dtypes are tried on up to {_LARGEST_IN_HALF:,} elements"
+    elif all(dtype.is_floating_point for dtype in floats):
         narrower = [d for d in (torch.float32, torch.bfloat16, torch.float16) if epsilon(d) > max(map(epsilon, floats))]
+        if exam.example.subject.traits.is_interpreted:  # Its bfloat16 arithmetic is garbage, whatever the kernel.
+            narrower = [dtype for dtype in narrower if dtype != torch.bfloat16]
         yield from exam.each(narrower, in_dtype, cost=50)
 
 

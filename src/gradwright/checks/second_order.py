@@ -10,7 +10,9 @@ from gradwright.checks.layout import layout_faults
 from gradwright.exam import Exam, Skip, is_not_offered
 from gradwright.fault import Fault
 from gradwright.variations import layouts, sizes, values
+from gradwright.variations.parameters import thinned
 
+_LARGEST_PARAMETER = 1 << 20  # in a large model, since the gradients become outputs to difference
 _CAUSE = (
     "Backward leaves the graph, so its own derivative is silently wrong. Write it in differentiable operators on the "
     "saved inputs, or decorate it with @torch.autograd.function.once_differentiable so that a second order raises."
@@ -20,18 +22,25 @@ _CAUSE = (
 def check(exam: Exam) -> Iterator[Fault]:
     if exam.settings.order < 2:
         raise Skip("order=1")
+    small = thinned(exam.small, _LARGEST_PARAMETER)
+    if not small.variables:
+        raise Skip(f"it leaves out parameters of more than {_LARGEST_PARAMETER:,} elements")
     for order in range(2, exam.settings.order + 1):
         try:
-            case = raised(exam.small, order)
-            is_custom = _require_offered(case)
+            case = raised(small, order)
+            _require_offered(case)
         except (Refused, Skip) as reason:
             exam.note = f"order {order} is not offered: {reason}"
             if order == 2:
                 raise Skip(exam.note) from reason
             return
-        faults = list(_faults(exam, case, order))
+        faults = list(_faults(exam, small, case))
         for fault in faults:
-            yield fault.but(cause=_CAUSE) if is_custom and fault.symptom == "wrong" else fault
+            yield (
+                fault.but(cause=_CAUSE)
+                if exam.example.subject.traits.has_custom_function and fault.symptom == "wrong"
+                else fault
+            )
         if faults:  # Higher orders would inherit the fault.
             return
 
@@ -42,10 +51,8 @@ def raised(case: Case, order: int) -> Case:
     return case
 
 
-def _require_offered(case: Case) -> bool:
-    """Raises `Skip` where asking for this order fails loudly. Returns whether a custom function is involved."""
-    below = case.but(operands=case.operands[: case.levels[0][0]], levels=())
-    is_custom = bool(_torch.custom_functions(below.forward().outputs))
+def _require_offered(case: Case) -> None:
+    """Raises `Skip` where asking for this order fails loudly."""
     run = case.forward()
     # `autograd.grad` passes over the node that `once_differentiable` leaves, and says nothing.
     if any(node.name().endswith("::Error") for node in _torch.graph_nodes(run.outputs)):
@@ -53,12 +60,11 @@ def _require_offered(case: Case) -> bool:
     try:
         run.backward()
     except Broken as broken:
-        if is_not_offered(broken) or (is_custom and broken.symptom == "raises"):
+        if is_not_offered(broken) or (case.subject.traits.has_custom_function and broken.symptom == "raises"):
             raise Skip(str(broken)) from broken
-    return is_custom
 
 
-def _faults(exam: Exam, case: Case, order: int) -> Iterator[Fault]:
+def _faults(exam: Exam, small: Case, case: Case) -> Iterator[Fault]:
     if fault := exam.attempt(lambda: exam.judge(case)):
         yield fault
         return
@@ -66,9 +72,8 @@ def _faults(exam: Exam, case: Case, order: int) -> Iterator[Fault]:
     def judge(variation: Case) -> Fault | None:
         if not all(map(all_finite, variation.forward().outputs)):
             raise Refused("the function is not finite there")
-        return exam.judge(raised(variation, order))
+        return exam.judge(raised(variation, case.order))
 
-    small = exam.small
     at_values = exam.each(chain(values.off_constants(small), islice(values.with_zeros(small), 3)), judge, cost=30)
     yield from (fault for fault in at_values if fault.symptom != "raises")  # There it is not offered, and says so.
     yield from exam.each(islice(values.index_variations(small), 1), judge, cost=30)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwright.case.tensors import blocks, epsilon, is_inexact, norm, real_count, reals
+from gradwright.case.tensors import blocks, epsilon, identical, is_inexact, norm, real_count, reals
 from gradwright.fault import Sample, Sampler, as_matrix
 
 ROUNDINGS = 8  # how many typical rounding errors a whole tensor may be off by; one element may be off by twice that
@@ -55,7 +55,7 @@ def compare(
     if not is_inexact(expected):
         wrong = (found.cpu() != expected.cpu()).reshape(-1)
         return Gap(reals(found), reals(expected), wrong * 2.0, False, 1.0) if wrong.any() else None
-    if found.dtype == expected.dtype and torch.equal(found.cpu(), expected.cpu()):
+    if found.dtype == expected.dtype and identical(found.cpu(), expected.cpu()):
         return None
     # Below its smallest normal number a dtype loses digits, and some devices flush to zero.
     underflow = torch.finfo(found.dtype).tiny * (epsilon(found.dtype) if found.dtype == torch.float16 else 1)

@@ -14,9 +14,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradwright.case.case import Refused, Result
+from gradwright.case.case import Case, Refused, Result
 from gradwright.case.draws import Draws
 from gradwright.case.tensors import all_finite, blocks, epsilon, from_reals, magnitude, norm, real_count, reals
+from gradwright.case.widening import cast
 
 Direction = dict[int, Tensor]  # a float32 row for each operand that moves
 Moves = dict[int, tuple[Tensor, float]]  # the same, each with its scale
@@ -77,6 +78,11 @@ class Point:
         """The norm of the weighted outputs."""
         pairs = blocks(self._weights, self._centre)
         return math.hypot(*(norm((u * y).nan_to_num_(0, 0, 0)) for u, y in pairs))
+
+    @property
+    def movable_case(self) -> Case:
+        """The case, with its variables held in the dtype in which it runs, so that a tiny change is not lost."""
+        return self.case.mapped(cast, self.case.variables) if self.is_wide else self.case
 
     @cached_property
     def has_weight(self) -> bool:

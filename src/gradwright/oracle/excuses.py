@@ -1,5 +1,7 @@
 """Points at which PyTorch's own operators promise no derivative. A variation that lands there proves nothing."""
 
+import re
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -35,10 +37,11 @@ _KINKS = frozenset(
         "angle",
     ]
 )
+_GAVE_UP = re.compile("converge|singular", re.IGNORECASE)
 _BRANCHES = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _NORMS = frozenset(["linalg_vector_norm", "norm", "dist", "_cdist_forward", "_pdist_forward", "std", "hypot"])
 _FACTORISATIONS = frozenset(("linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "_linalg_solve_ex"))
-_SCATTERS = frozenset(["scatter", "index_put", "index_copy", "put"])
+_SCATTERS = frozenset(["scatter", "index_put", "index_copy", "put", "max_unpool2d", "max_unpool3d"])
 
 
 class _Spy(_torch.OperatorMode):
@@ -69,6 +72,9 @@ class _Spy(_torch.OperatorMode):
 def _writes_twice(name: str, arguments: dict[str, Any]) -> bool:
     if arguments.get("accumulate") or "value" in arguments:
         return False
+    if name.startswith("max_unpool"):
+        planes = arguments["indices"].flatten(-len(arguments["output_size"]))
+        return bool((planes.sort().values.diff() == 0).any())
     counts = torch.zeros_like(arguments["self"], dtype=torch.float32)
     one = counts.new_ones(())
     if name == "index_put":
@@ -81,8 +87,10 @@ def _writes_twice(name: str, arguments: dict[str, Any]) -> bool:
 
 
 def excuses(case: Case) -> set[str]:
-    """What forward meets: a "kink" exactly, the edge of a "branch", or an "undefined" call."""
+    """What forward meets: a "kink" exactly, the edge of a "branch", an "undefined" call, or an "unsolved" system."""
     spy = _Spy()
-    with suppress(Refused):
+    with warnings.catch_warnings(record=True, action="always") as caught, suppress(Refused):
         case.but(wide="").forward(mode=spy)
+    if any(_GAVE_UP.search(f"{warning.category.__name__} {warning.message}") for warning in caught):
+        spy.seen.add("unsolved")
     return spy.seen

@@ -63,11 +63,18 @@ def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: flo
     suspects = [suspect for suspect in suspects if suspect not in acquitted]
     best = min(agreeing, key=lambda trial: sharpness(trial, point), default=None)
     suspect = max(suspects, key=lambda trial: (trial.measured != 0, trial.strength), default=None)
-    # Only a cast to a half type makes a step this large mislead, and a far larger one tell the truth.
-    is_example = not point.case.variation and not point.case.levels
-    if best and best.size and is_example and any(1e-5 <= t.step.size < best.step.size / 50 for t in acquitted):
-        point.case.subject.traits.hidden_epsilon = torch.finfo(torch.float16).eps
+    if best and best.size and not point.case.variation and not point.case.levels:
+        traits = point.case.subject.traits
+        traits.hidden_epsilon = max(traits.hidden_epsilon, _hidden_epsilon(best, acquitted))
     return Climb(best, suspect, sharpness(best, point) if best else math.inf)
+
+
+def _hidden_epsilon(best: Trial, acquitted: list[Trial]) -> float:
+    """Only a cast that we cannot see makes a small step mislead, and a far larger one tell the truth."""
+    misleading = [trial for trial in acquitted if trial.step.size < best.step.size / 50]
+    if any(trial.step.size >= _TRULY_FLAT for trial in misleading):
+        return torch.finfo(torch.float16).eps
+    return torch.finfo(torch.float32).eps if any(not trial.measured for trial in misleading) else 0.0
 
 
 def _acquits(trial: Trial, suspect: Trial) -> bool:

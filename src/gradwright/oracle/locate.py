@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 
 from gradwright.case.case import Refused
-from gradwright.case.tensors import magnitude, norm, reals
-from gradwright.case.widening import cast
+from gradwright.case.tensors import epsilon, magnitude, norm, reals
 from gradwright.fault import Fault, Sample, Sampler, as_matrix
 from gradwright.oracle.contrast import relative_error
 from gradwright.oracle.differences import FINEST, Direction, Point, Step, Trial
@@ -114,7 +113,7 @@ def is_isolated(point: Point, fault: Fault) -> bool:
     except Refused:
         return False
     allowed = 0.1 * abs(fault.found - fault.expected)
-    start = point.case.mapped(cast) if point.is_wide else point.case
+    start = point.movable_case
     first = None
     for attempt in range(6):
         try:
@@ -144,7 +143,9 @@ def is_saturated(point: Point, fault: Fault) -> bool:
     assert fault.found is not None and fault.operand is not None
     scale = magnitude(point.case.operands[fault.operand].value)
     weight = max(magnitude(cotangent.value) for cotangent in point.case.cotangents or () if cotangent is not None)
-    return abs(fault.found) * 0.01 * scale <= 8 * point.epsilon * max(1, scale) * weight and point.epsilon < 1e-6
+    # At values of ours, a float32 inside a kernel that we cannot see into may be what saturates.
+    unit = max(point.epsilon, epsilon(torch.float32)) if point.case.changes else point.epsilon
+    return abs(fault.found) * 0.01 * scale <= 8 * unit * max(1, scale) * weight and unit < 1e-6
 
 
 def _sampler(point: Point, index: int, step: Step, plain: bool) -> Sampler:

@@ -54,7 +54,7 @@ def rounding_noise(case: Case, twin: Twin | None, forward_error: float = 0.0) ->
     if twin is None:
         return observed
     try:
-        wide = twin.of(base.case).but(wide="throughout").mapped(cast)
+        wide = twin.of(base.case).but(wide="throughout").mapped(cast, case.variables or None)
         owed = _spread(wide.evaluate(), _in_float64(wide, max(case.epsilon, min(forward_error, 0.01))))
     except (Refused, Broken):
         return observed
@@ -100,12 +100,7 @@ def _in_float64(case: Case, dtype_epsilon: float) -> Iterator[Result]:
 
 def _moved(case: Case, jitter: Callable[[Tensor], Tensor]) -> Case:
     """Masks and other constants keep their exact values, unless nothing else can move."""
-    moved = case.mapped(jitter)
-    if not case.variables:
-        return moved
-    return moved.but(
-        operands=tuple(new if old.requires_grad else old for new, old in zip(moved.operands, case.operands))
-    )
+    return case.mapped(jitter, case.variables or None)
 
 
 def _spread(base: Result, samples: Iterator[Result]) -> dict[Key, Tensor]:

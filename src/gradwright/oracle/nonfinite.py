@@ -23,6 +23,8 @@ def nonfinite_fault(result: Result, find_twin: FindTwin) -> Fault | None:
     bad = {index: elements for index, elements in bad.items() if elements.any()}
     if not bad:
         return None
+    if case.changes and not any(y.numel() for y in result.outputs):  # Nothing would show that we left its domain.
+        return None
     # A scale of ours that leaves forward itself close to overflowing says nothing of backward.
     if case.variation and any(
         is_inexact(y) and norm(reals(y)) ** 2 > torch.finfo(y.dtype).max > 1e30 for y in result.outputs

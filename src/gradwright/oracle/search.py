@@ -7,7 +7,6 @@ import torch
 
 from gradwright.case.case import Case
 from gradwright.case.tensors import reals
-from gradwright.case.widening import cast
 from gradwright.fault import Fault
 from gradwright.oracle import locate
 from gradwright.oracle.compare import ROUNDINGS
@@ -123,7 +122,7 @@ class Search:
         if fault.expected == 0 and locate.is_saturated(self.point, fault):
             return False
         if fault.element is not None:
-            noise = own_noise(self.point.case.mapped(cast) if self.point.is_wide else self.point.case)
+            noise = own_noise(self.point.movable_case)
             key = ("gradient", fault.operand)
             if key in noise and abs(fault.found - fault.expected) <= 2 * ROUNDINGS * noise[key][fault.element]:
                 return False

@@ -34,7 +34,7 @@ _CLOSE = (
 )
 _SURROGATE = (
     "Forward is flat here and backward is not. If that is a deliberate surrogate gradient, pass the smooth function "
-    "that it imitates as reference=."
+    "that it imitates as reference=, or in an audit name this one in ignore=."
 )
 
 
@@ -103,8 +103,10 @@ def _cause(check: str, fault: Fault, samples: list[Sample]) -> str:
         return _SURROGATE if not any(s.expected for s in samples) else _BY_CHECK.get(check, _SURROGATE)
     if fault.symptom == "wrong" and check in _BY_CHECK and (fault.error or 1) < 1e-3:
         return _CLOSE
-    if check in _BY_CHECK or fault.symptom == "raises":
-        return _BY_CHECK.get(check) or _BY_SYMPTOM["raises"]
+    if fault.symptom == "raises" and check not in ("layout", "sizes", "empty"):
+        return _BY_SYMPTOM["raises"]
+    if check in _BY_CHECK:
+        return _BY_CHECK[check]
     return _pattern(fault, samples, wrong)
 
 
@@ -124,11 +126,18 @@ def _pattern(fault: Fault, samples: list[Sample], wrong: list[Sample]) -> str:
     if part:
         return "Only part of the tensor is wrong. Look at its edges, its last block, and any branch on the values."
     size = math.hypot(*(sample.expected for sample in samples))
-    if math.hypot(*(sample.found - sample.expected for sample in wrong)) < 0.01 * size:
+    error = math.hypot(*(sample.found - sample.expected for sample in wrong)) / size if size else math.inf
+    if error < 0.01:
         return _CLOSE
+    if error < 0.3:
+        return (
+            f"Backward is about {error:.0%} off as a whole. If it is a solver or a truncated series, tighten its "
+            "tolerance or its step, and this figure should fall. Otherwise look for a missing term."
+        )
     return (
         "Backward's formula is not the derivative of forward: look for a missing term, or a value treated as a "
-        "constant. If that is deliberate, pass a function with the intended gradient as reference=."
+        "constant. If that is a deliberate surrogate, pass a function with the intended gradient as reference=, "
+        "or in an audit name this one in ignore=."
     )
 
 

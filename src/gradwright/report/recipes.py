@@ -125,9 +125,9 @@ expected = (outputs, gradients){pick}{element}
     "overwrites": """
 inputs, grad_outputs = example()
 victim = (inputs + grad_outputs)[{victim}]
-expected = victim{element}
+expected = victim.flatten(){flat_element}
 backward(forward(inputs), inputs, grad_outputs)
-found = victim{element}
+found = victim.flatten(){flat_element}
 """
     + _VERDICT,
     "jvp": """

@@ -77,6 +77,7 @@ def _fields(finding: Finding, fault: Fault, source: Source) -> dict[str, object]
         "operand": fault.operand,
         "pick": f"[0][{fault.output}]" if fault.output is not None else f"[1][{fault.operand}]",
         "element": f"[{tuple(finding.index or ())}]{part}.item()",
+        "flat_element": f"[{(fault.element or 0) // (2 if part else 1)}]{part}.item()",
         "direction": direction,
         "step": f"{step:.3g}",
         "widen": "widened" if wide == "inputs" else "list",

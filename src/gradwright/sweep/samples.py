@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradwright import _torch
+from gradwright.case.subject import materialised
 from gradwright.case.tensors import tensors_in
 from gradwright.checks import CHECKS
 from gradwright.errors import UsageError, misspelt
@@ -87,9 +88,8 @@ def _module_samples(entry: Any, dtype: torch.dtype) -> Iterator[Sample]:
         for inputs in entry.module_inputs_func(entry, "cpu", dtype, requires_grad=True, training=training):
             if inputs.forward_input is not None:
                 module = entry.module_cls(*inputs.constructor_input.args, **inputs.constructor_input.kwargs)
-                yield Sample(
-                    module.to(dtype).train(training), tuple(inputs.forward_input.args), inputs.forward_input.kwargs
-                )
+                args, kwargs = tuple(inputs.forward_input.args), inputs.forward_input.kwargs
+                yield Sample(materialised(module.to(dtype).train(training), args, kwargs), args, kwargs)
 
 
 def _operator_samples(op: Any, dtype: torch.dtype) -> Iterator[Sample]:
@@ -99,6 +99,8 @@ def _operator_samples(op: Any, dtype: torch.dtype) -> Iterator[Sample]:
     takes_gradient = is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     for index, sample in enumerate(op.sample_inputs("cpu", dtype, requires_grad=takes_gradient)):
         args, kwargs = (sample.input, *sample.args), dict(sample.kwargs)
+        if kwargs.get("unsafe"):  # Variations rely on forward to refuse what would corrupt memory.
+            kwargs["unsafe"] = False
         is_factory = "device" in kwargs
         if is_factory:  # An empty tensor goes along, and says which device is meant.
             kwargs["device"] = torch.empty(0)

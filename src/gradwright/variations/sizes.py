@@ -47,6 +47,8 @@ def reshaped(case: Case, shapes: Shapes, moves: Mapping[int, int]) -> Case | Non
         return None
     if sum(math.prod(shape) for shape in shapes.values()) > max(_LARGEST, argument_size(case)):
         return None
+    if any(shapes[i][-1] != shapes[i][-2] for i in case.subject.traits.hermitian & shapes.keys()):
+        return None
     changes = {}
     for index, shape in shapes.items():
         operand = case.operands[index]
@@ -143,6 +145,8 @@ def size_variations(case: Case) -> Iterator[Iterator[Case]]:
 
     @cache
     def limit(size: int) -> float:
+        if case.subject.traits.is_interpreted and any(size in shape[:-1] for shape in shapes):
+            return _TARGETS[-3]  # The interpreter takes milliseconds for each row.
         return largest_affordable([case if probe == size else moved(case, {size: probe}) for probe in PROBES])
 
     for target in _TARGETS:

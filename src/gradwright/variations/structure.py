@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from gradwright.case.case import Case
-from gradwright.case.tensors import is_inexact
+from gradwright.case.tensors import is_hermitian, is_inexact
+
+_LARGEST_MATRIX = 1024  # rows, up to which its eigenvalues are affordable
 
 
 def like_original(values: Tensor, original: Tensor) -> Tensor:
@@ -15,8 +17,8 @@ def like_original(values: Tensor, original: Tensor) -> Tensor:
     sample = original if original.numel() <= 1 << 16 or original.ndim < 3 else original[:1]
     if original.ndim >= 2 and original.shape[-1] == original.shape[-2] > 2 and values.shape[-1] == values.shape[-2]:
         is_uniform = bool((sample == sample.reshape(-1)[0]).all())
-        if not is_uniform and torch.equal(sample, sample.mT):
-            values = (values + values.mT) / 2
+        if not is_uniform and is_hermitian(sample):
+            values = _as_definite((values + values.mT) / 2, original)
         if not is_uniform and torch.equal(sample, sample.tril()):
             values = values.tril()
         if not is_uniform and torch.equal(sample, sample.triu()):
@@ -27,10 +29,24 @@ def like_original(values: Tensor, original: Tensor) -> Tensor:
             if abs(first.sum().item() - 1) < close and first.min() >= 0 and _all_one(sample.sum(dim), close):
                 weights = values.abs() + (values.abs().sum(dim, keepdim=True) == 0)
                 return weights / weights.sum(dim, keepdim=True)
+            if abs(first.exp().sum().item() - 1) < close and _all_one(sample.exp().sum(dim), close):
+                return values.log_softmax(dim)
             if abs(first.norm().item() - 1) < close and _all_one(sample.norm(dim=dim), close):
                 weights = values + (values.abs().sum(dim, keepdim=True) == 0)
                 return weights / weights.norm(dim=dim, keepdim=True)
     return values
+
+
+def _as_definite(values: Tensor, original: Tensor) -> Tensor:
+    """Positive definite, if the original is. A change of values that spoils this is taken back."""
+    if original.shape[-1] > _LARGEST_MATRIX or not (original.isfinite().all() and values.isfinite().all()):
+        return values
+    floor, least = (torch.linalg.eigvalsh(matrix.cpu().double()).min().item() for matrix in (original, values))
+    if floor <= 0 or least > floor / 1000:
+        return values
+    if values.shape == original.shape:
+        return original
+    return values + (floor - least) * torch.eye(values.shape[-1], dtype=values.dtype, device=values.device)
 
 
 def _all_one(values: Tensor, close: float) -> bool:
