@@ -114,6 +114,7 @@ BAD = {
     "floating ignore_index": lambda: call("cross_entropy", leaf(2, 3), torch.tensor([0, 1]), ignore_index=1.0),
     "integer weights": lambda: call("nll_loss", leaf(2, 3), torch.tensor([0, 1]), torch.tensor([1, 2, 3])),
     "a list of classes": lambda: call("cross_entropy", leaf(2, 3), [0, 1]),
+    "no target": lambda: call("nll_loss", leaf(2, 3), None),
     "a list of weights": lambda: call("batch_norm", leaf(2, 3), None, None, [1.0, 1.0, 1.0], training=True),
     "a list as input": lambda: call("bilinear", [[1.0]], leaf(1, 1), leaf(1, 1, 1)),
     "floating groups": lambda: call("group_norm", leaf(2, 4, 3), 2.0),

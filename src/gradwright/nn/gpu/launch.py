@@ -55,7 +55,7 @@ class Launch:
 
     def __init__(self, kernel: Any, programs: int, *constants: Any, warps: int = 4, asserts: bool = False) -> None:
         self.kernel, self.grid, self.constants = kernel, (programs, 1, 1), constants
-        self.options = {"num_warps": warps, "debug": asserts, "sanitize_overflow": False}
+        self.options = {"num_warps": warps, "debug": asserts, "sanitize_overflow": False, "enable_fp_fusion": True}
         self.binaries: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def through_triton(self, *arguments: Any) -> Any:

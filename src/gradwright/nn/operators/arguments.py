@@ -17,20 +17,16 @@ def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str)
     return reduction
 
 
-def require_tensors(**arguments: object) -> None:
-    """None passes, since it stands for an optional tensor."""
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor) and value is not None:
-            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}. Convert it with torch.as_tensor.")
+def require_tensors(required: dict[str, object], **optional: object) -> None:
+    for name, value in (required | optional).items():
+        if not isinstance(value, Tensor) and (value is not None or name in required):
+            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}.")
 
 
-def integer(name: str, value: Any) -> int:
-    if isinstance(value, int | torch.SymInt):
-        return value  # type: ignore[return-value]
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}.") from None
+def integer(name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not (isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}.")
+    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
 
 
 def is_autocast(tensor: Tensor) -> bool:

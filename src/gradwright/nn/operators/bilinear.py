@@ -23,7 +23,7 @@ _WEIGHT = 3  # after the three vectors, among the partial derivatives
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """See `torch.nn.functional.bilinear`."""
-    require_tensors(input1=input1, input2=input2, weight=weight, bias=bias)
+    require_tensors({"input1": input1, "input2": input2, "weight": weight}, bias=bias)
     select(input1, input2, weight, bias)
     if input1.ndim != input2.ndim or input1.shape[:-1] != input2.shape[:-1]:
         raise RuntimeError(f"bilinear(): the batch dimensions of {list(input1.shape)} and {list(input2.shape)} differ")

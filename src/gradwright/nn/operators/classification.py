@@ -19,7 +19,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """See `torch.nn.functional.nll_loss`. A mean with no weight in it is NaN, and its gradient is 0."""
-    require_tensors(input=input, target=target, weight=weight)
+    require_tensors({"input": input, "target": target}, weight=weight)
     reduction, ignore_index = reduction_of(size_average, reduce, reduction), integer("ignore_index", ignore_index)
     if weight is None and input.ndim == 2 and is_tiny(input):  # PyTorch's faults need weights or more dimensions.
         return torch.nn.functional.nll_loss(input, target, ignore_index=ignore_index, reduction=reduction)
@@ -40,7 +40,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """See `torch.nn.functional.cross_entropy`. A mean with no weight in it is NaN, and its gradient is 0."""
-    require_tensors(input=input, target=target, weight=weight)
+    require_tensors({"input": input, "target": target}, weight=weight)
     reduction, ignore_index = reduction_of(size_average, reduce, reduction), integer("ignore_index", ignore_index)
     backend = select(input, target, weight)
     if label_smoothing > 1:

@@ -17,7 +17,7 @@ _ALL = slice(None)
 
 def index(x: Tensor, indices: Any) -> Tensor:
     """`x[indices]`. Where indices repeat, backward adds in a fixed order, and in float32 or wider."""
-    require_tensors(x=x)
+    require_tensors({"x": x})
     # At this size PyTorch's own backward is one plain loop in the order of the indices.
     if is_tiny(x) and is_tiny(result := x[indices]):
         return result

@@ -23,7 +23,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """See `torch.nn.functional.batch_norm`."""
-    require_tensors(input=input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    require_tensors({"input": input}, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     shape = input.shape
     if training and shape[0] * math.prod(shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
@@ -43,7 +43,7 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """See `torch.nn.functional.instance_norm`. The output keeps the input's memory format."""
-    require_tensors(input=input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    require_tensors({"input": input}, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     if use_input_stats and math.prod(input.shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 spatial element when training, got input size {input.shape}")
     return _tracked(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps, over_batch=False)
@@ -53,7 +53,7 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """See `torch.nn.functional.group_norm`."""
-    require_tensors(input=input, weight=weight, bias=bias)
+    require_tensors({"input": input}, weight=weight, bias=bias)
     shape, num_groups = input.shape, integer("num_groups", num_groups)
     if len(shape) < 2:
         raise RuntimeError(f"Expected at least 2 dimensions for input tensor but received {len(shape)}")

@@ -22,7 +22,7 @@ def smooth_l1_loss(
     beta: float = 1.0,
 ) -> Tensor:
     """See `torch.nn.functional.smooth_l1_loss`."""
-    require_tensors(input=input, target=target)
+    require_tensors({"input": input, "target": target})
     reduction = reduction_of(size_average, reduce, reduction)
     if not beta >= 0:
         raise RuntimeError("smooth_l1_loss does not support negative values for beta.")
