@@ -16,7 +16,7 @@ test-triton: $(VENV)/installed
 	$(BIN)/pytest -q -n auto -k triton
 
 test-gpu: $(VENV)/installed
-	$(BIN)/pytest -q tests/nn --device cuda
+	$(BIN)/pytest -q tests/nn tests/test_cuda.py --device cuda
 
 benchmark-gpu: $(VENV)/installed
 	$(BIN)/python benchmarks/drop_ins.py --device cuda --dtype bfloat16

@@ -176,3 +176,25 @@ def test_importing_the_package_loads_nothing_else(python):
     done = python("-c", "import sys, gradwright; print(sorted({'torch', 'numba', 'rich', 'click'} & set(sys.modules)))")
     assert done.stdout == "[]\n"
     assert all(getattr(gradwright, name) for name in gradwright.__all__)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_the_default_device_is_the_functions_and_not_the_checkers(isolate):
+    def wrong(x, table, rows):
+        assert torch.empty(1).is_meta
+        return torch.sparse.mm(table, x)[rows], x * x.detach()
+
+    args = (torch.randn(5, 3, requires_grad=True), torch.eye(5).to_sparse(), torch.tensor([0, 2, 4]))
+    with torch.device("meta"):
+        report = gradwright.check(wrong, args, isolate=isolate, raise_exception=False)
+    assert [finding.check for finding in report.findings] == ["gradient"]
+
+
+def test_a_custom_operator_is_not_taken_for_the_built_in_one_of_its_name():
+    @torch.library.custom_op("namesake::as_strided", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    doubled.register_autograd(lambda ctx, g: g * (2 if g.is_contiguous() else 3))
+    report = gradwright.check(doubled, (torch.randn(4, 3, requires_grad=True),), raise_exception=False)
+    assert [finding.check for finding in report.findings] == ["layout"]

@@ -86,3 +86,20 @@ def test_an_audit_finds_the_planted_function_and_nothing_else(build, autocast):
         audited = step()
     assert [(finding.op, finding.module) for finding in report.findings] == [("OneColumnOff", layer)], str(report)
     assert audited == step()
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_tf32_is_no_fault_and_hides_none(tf32):
+    layers = torch.nn.Conv2d(16, 32, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(32 * 36, 64)
+    model, x = torch.nn.Sequential(*layers).cuda(), leaf(32, 16, 8, 8).cuda()
+    assert gradwright.check(model, (x,)).resolution < 0.05
+    with gradwright.audit(model) as report:
+        model(x).square().sum().backward()
+    assert {o.status for o in report.operators if "convolution" in o.name or "mm" in o.name} == {"pass"}
+    assert not gradwright.gradcheck(lambda x: model(x + 0.05 * (x - x.detach())), (x,), raise_exception=False)

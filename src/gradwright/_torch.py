@@ -67,8 +67,8 @@ class OperatorMode(TorchDispatchMode):
 
 
 def operator_name(op: Operator) -> str:
-    """`add_` for `aten.add_.Tensor`."""
-    return op._opname
+    """`add_` for `aten.add_.Tensor`. Any other keeps its namespace, so that it is never taken for a built-in one."""
+    return op._opname if op.namespace == "aten" else op._name
 
 
 def named_arguments(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -75,11 +75,12 @@ def _isolated(request: Request, timeout: float | None) -> Report:
 
     if timeout is not None and not timeout > 0:
         raise UsageError(f"timeout={timeout!r} leaves no time. Give a positive number of seconds.")
-    default_dtype = torch.get_default_dtype()
+    default_dtype, default_device = torch.get_default_dtype(), torch.get_default_device()
     autocast = autocast_state()
 
     def work(tell: Callable[[str], None]) -> Report:
         torch.set_default_dtype(default_dtype)
+        torch.set_default_device(None if default_device.type == "cpu" else default_device)
         for kind, dtype in autocast:
             torch.autocast(kind, dtype).__enter__()
         return request.run(tell)

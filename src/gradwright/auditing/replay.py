@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwright import _torch
+from gradwright.case.accelerator import rounding_of
 from gradwright.case.case import Case, Refused, Result
 from gradwright.case.survey import surveyed
 from gradwright.case.tensors import contiguous_copy, dense, epsilon, is_inexact, tensors_in, wide_dtype
@@ -50,7 +51,7 @@ def replay(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], r
     """The check that the call fails, and how. The arguments are as they were before it. Raises `Refused`."""
     if result is None:  # It only writes to its arguments.
         raise Refused("it returns nothing to compare")
-    unit = rounding_unit(max((epsilon(x.dtype) for x in tensors_in((args, kwargs, result))), default=0)) * _SLACK
+    unit = rounding_unit(max((rounding_of(op, x) for x in tensors_in((args, kwargs, result))), default=0)) * _SLACK
     if all(_agrees(op, part, kwargs, found, unit) for part, found in _parts(op, args, result)):
         return None
     return _confirmed(op, args, kwargs)

@@ -1,5 +1,6 @@
-"""A kernel that fails on a GPU leaves the device unusable for the rest of the process."""
+"""What is particular to a GPU: it rounds to TF32, and a kernel that fails leaves it unusable for the whole process."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwright import _torch
+from gradwright.case.tensors import epsilon
 from gradwright.errors import DeviceLost, describe
 
 # Where the CPU raises for an index or a probability out of range, these fail an assertion on the device.
@@ -17,6 +19,17 @@ _ASSERTING = """
     binary_cross_entropy bernoulli multinomial poisson _assert_async
 """
 ASSERTING = frozenset(name + in_place for name in _ASSERTING.split() for in_place in ("", "_"))
+_CUDNN = re.compile("convolution|_cudnn_rnn")
+_CUBLAS = re.compile("mm(_|$)|linalg|linear|dist|conv|rnn|solve|inverse|affine_grid")
+
+
+def rounding_of(op: _torch.Operator, tensor: Tensor) -> float:
+    """The epsilon to which the operator computes this tensor. TF32 has the digits of float16."""
+    if tensor.is_cuda and tensor.dtype in (torch.float32, torch.complex64):
+        name = _torch.operator_name(op)
+        if _CUDNN.search(name) or (_CUBLAS.search(name) and torch.backends.cuda.matmul.fp32_precision == "tf32"):
+            return epsilon(torch.float16)
+    return epsilon(tensor.dtype)
 
 
 class Rehearsal(_torch.OperatorMode):

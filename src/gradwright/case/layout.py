@@ -83,12 +83,14 @@ class Sparse:
 
     def place(self, values: Tensor) -> Tensor:
         indices = self.indices.to(values.device, copy=True)
-        coo = torch.sparse_coo_tensor(indices, values, self.shape, is_coalesced=True, check_invariants=False)
+        coo = torch.sparse_coo_tensor(
+            indices, values, self.shape, device=values.device, is_coalesced=True, check_invariants=False
+        )
         return coo if self.layout == torch.sparse_coo else coo.to_sparse(layout=self.layout, blocksize=self.blocksize)
 
     def filled(self) -> "Sparse":
         """The pattern that stores every element."""
-        indices = torch.ones(self.shape[: len(self.indices)], dtype=torch.bool).nonzero().T
+        indices = torch.ones(self.shape[: len(self.indices)], dtype=torch.bool, device="cpu").nonzero().T
         return Sparse(indices, self.shape, self.layout, self.blocksize, self)
 
     def stored(self, tensor: Tensor) -> Tensor:

@@ -11,15 +11,15 @@ from torch.autograd.graph import Node
 
 from gradwright import _torch
 from gradwright.case import conventions
+from gradwright.case.accelerator import rounding_of
 from gradwright.case.case import Case
 from gradwright.case.draws import host_random_state, random_state_kept
 from gradwright.case.operand import Operand
 from gradwright.case.runaway import READS
 from gradwright.case.subject import Subject, Traits, flatten, materialised
-from gradwright.case.tensors import epsilon, is_hermitian, is_inexact, same_values, tensors_in
+from gradwright.case.tensors import is_hermitian, is_inexact, same_values, tensors_in
 from gradwright.case.widening import is_random
 
-_TF32_OPERATORS = frozenset(("convolution", "_cudnn_rnn"))
 _SHARED = 1 << 19  # elements of a parameter, from which copying it for each run would take most of the time
 _CHECK_INDICES = ("index", "index_select", "gather")
 _FACTORIES = ("lift_fresh", "lift_fresh_copy")  # `torch.tensor` and `torch.from_numpy` end in these
@@ -90,8 +90,7 @@ class _Surveyor(_torch.OperatorMode):
                 self.own_storages.add(_torch.storage_identity(tensor))
             elif _torch.storage_identity(tensor) not in self.own_storages:
                 self._views[id(tensor)] = tensor
-            uses_tf32 = tensor.is_cuda and tensor.dtype == torch.float32 and name in _TF32_OPERATORS
-            self.traits.epsilon = max(self.traits.epsilon, epsilon(torch.float16 if uses_tf32 else tensor.dtype))
+            self.traits.epsilon = max(self.traits.epsilon, rounding_of(op, tensor))
         if is_random(op, args, kwargs):
             floats = [tensor for tensor in (*tensors_in(args), *outputs) if is_inexact(tensor)]
             self.traits.draw_dtypes.append(floats[0].dtype if floats else None)

@@ -102,7 +102,7 @@ class Point:
 
     def along(self, operand: int, element: int) -> Direction:
         """The direction in which one element moves alone."""
-        row = torch.zeros(real_count(self.case.operands[operand].value))
+        row = torch.zeros(real_count(self.case.operands[operand].value), device="cpu")
         row[element] = 1
         return {operand: row}
 
@@ -223,4 +223,8 @@ def _claimed(claim: Result, moves: Moves) -> tuple[float, dict[int, float]]:
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    return reals(tensors[0]) if len(tensors) == 1 else torch.cat([torch.zeros(0).double(), *map(reals, tensors)])
+    return (
+        reals(tensors[0])
+        if len(tensors) == 1
+        else torch.cat([torch.zeros(0, dtype=torch.float64, device="cpu"), *map(reals, tensors)])
+    )

@@ -105,7 +105,7 @@ def _moved(case: Case, jitter: Callable[[Tensor], Tensor]) -> Case:
 
 def _spread(base: Result, samples: Iterator[Result]) -> dict[Key, Tensor]:
     centres = {key: tensor for key, tensor in entries(base).items() if is_inexact(tensor)}
-    squares = {key: torch.zeros(real_count(tensor), dtype=torch.float64) for key, tensor in centres.items()}
+    squares = {key: torch.zeros(real_count(x), dtype=torch.float64, device="cpu") for key, x in centres.items()}
     count = 0
     for sample in samples:
         count += 1

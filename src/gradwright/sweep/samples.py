@@ -14,6 +14,7 @@ from torch import Tensor
 from gradwright import _torch
 from gradwright.case.subject import materialised
 from gradwright.case.tensors import tensors_in
+from gradwright.case.undefined import ALLOCATORS
 from gradwright.checks import CHECKS
 from gradwright.errors import UsageError, misspelt
 from gradwright.report.source import Source
@@ -93,7 +94,7 @@ def _module_samples(entry: Any, dtype: torch.dtype) -> Iterator[Sample]:
 
 
 def _operator_samples(op: Any, dtype: torch.dtype) -> Iterator[Sample]:
-    if op.has_nondeterministic_output:
+    if op.name in ALLOCATORS:
         return
     is_inexact = dtype.is_floating_point or dtype.is_complex
     takes_gradient = is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")

@@ -32,7 +32,8 @@ def summarise(plan: Plan, catalogue: Catalogue, done: Mapping[Task, Report]) -> 
     if len(parts) < len(catalogue.tasks):
         whole.undecided = f"only {len(parts)} of {len(catalogue.tasks)} tasks are done. Run the same command to resume."
     elif lost := [part for part in parts if part.undecided]:
-        whole.undecided = f"the worker failed on {', '.join(part.subject for part in lost)}: {lost[0].undecided}"
+        others = f" and {len(lost) - 1} other tasks" * (len(lost) > 1)
+        whole.undecided = f"the worker failed on {lost[0].subject}{others}: {lost[0].undecided}"
     elif not any(operator.count for operator in whole.operators) and not whole.findings:
         whole.undecided = "none of the operators could be judged on this device."
     return whole

@@ -101,13 +101,11 @@ def index_variations(case: Case) -> Iterator[Case]:
         if operand.role == "argument" and operand.value.dtype in (torch.int16, torch.int32, torch.int64)
         if operand.value.numel() > 1 and not are_offsets(operand.value, case)
     ]
-    for label, source in (
-        ("with repeats", lambda n: torch.arange(n) // 2 * 2),
-        ("all equal", lambda n: torch.zeros(n)),
-    ):
+    for label, source in (("with repeats", lambda place: place // 2 * 2), ("all equal", lambda place: place * 0)):
 
-        def repeat(value: Tensor, source: Callable[[int], Tensor] = source) -> Tensor:
-            return value.reshape(-1)[source(value.numel()).long().to(value.device)].view(value.shape)
+        def repeat(value: Tensor, source: Callable[[Tensor], Tensor] = source) -> Tensor:
+            places = source(torch.arange(value.numel(), device="cpu"))
+            return value.reshape(-1)[places.to(value.device)].view(value.shape)
 
         # The coordinates of one element repeat only if they do so together.
         for indices in [integers] + [[index] for index in integers[:_MOST]] * (len(integers) > 1):

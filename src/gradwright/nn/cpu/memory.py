@@ -1,8 +1,5 @@
 """Tensors as kernels need them: dense, with a known order, and fresh ones in huge pages."""
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwright.nn.geometry import empty_in_format, is_in_order
+from gradwright.pages import advised
 
 TOKENS = {
     torch.float64: np.float64(0),
@@ -18,18 +16,6 @@ TOKENS = {
     torch.float16: np.int16(0),
 }
 _CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-
-
-def advised(tensor: Tensor) -> Tensor:
-    """Faulting in a large fresh tensor 4 kB at a time costs more than computing it."""
-    size = tensor.nbytes
-    if size >= 2 * _HUGE_PAGE and _libc is not None:
-        address = tensor.data_ptr()
-        start = address + -address % mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
