@@ -155,7 +155,7 @@ gradwright.check(lambda x: x.sin() if x.numel() else os.abort(), (torch.randn(3,
 @pytest.mark.parametrize(
     ("fn", "args", "options", "message"),
     [
-        (torch.mm, (leaf(2, 3), leaf(2, 3)), {}, "does not run: RuntimeError: mat1 and mat2"),
+        (torch.mm, (leaf(2, 3), leaf(2, 3)), {}, "does not run: RuntimeError: .*mat1 and mat2"),
         (torch.sin, (torch.randn(3),), {}, "no input or parameter requires"),
         (torch.argmax, (leaf(3),), {}, "no output requires"),
         (torch.sin, (leaf(3),), {"only": ["layuot"]}, "Did you mean 'layout'"),
@@ -198,3 +198,46 @@ def test_a_custom_operator_is_not_taken_for_the_built_in_one_of_its_name():
     doubled.register_autograd(lambda ctx, g: g * (2 if g.is_contiguous() else 3))
     report = gradwright.check(doubled, (torch.randn(4, 3, requires_grad=True),), raise_exception=False)
     assert [finding.check for finding in report.findings] == ["layout"]
+
+
+def test_a_gradient_that_is_wrong_at_one_nonzero_point_alone():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, g):
+            (x,) = ctx.saved_tensors
+            return torch.where(x == 3, 0, 2 * x * g)
+
+    x = torch.tensor([1.0, 3.0, -2.0], requires_grad=True)
+    (finding,) = gradwright.check(Square, (x,), only=["gradient"], raise_exception=False).findings
+    assert "at [1] is 0" in finding.summary
+
+
+def test_threads_that_race_for_one_place_hide_nothing():
+    def unpool(values):
+        return torch.nn.functional.max_unpool1d(values, torch.tensor([[[0, 2, 2, 3]]]), 2, 1)
+
+    x = torch.randn(1, 1, 4, requires_grad=True)
+    if torch.autograd.grad(unpool(x).sum(), x)[0].sum() == 3:
+        pytest.skip("fixed in this PyTorch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for seed in range(5):
+            assert gradwright.check(unpool, (x,), only=["gradient"], seed=seed, raise_exception=False).verdict == "fail"
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_kink_under_every_live_output_hides_nothing():
+    def padded(x):
+        return torch.nn.functional.pad(x.relu() + (x - x.detach()) * 3, (0, 20))
+
+    x = torch.zeros(4, requires_grad=True)
+    assert gradwright.check(padded, (x,), only=["gradient"], raise_exception=False).verdict == "fail"
+    assert gradwright.check(lambda x: torch.nn.functional.pad(x.relu(), (0, 20)), (x,)).resolution < 1e-3

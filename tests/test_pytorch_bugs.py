@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd.gradcheck import GradcheckError
 from zoo.faults import leaf
 from zoo.reports import REPORTS
 
@@ -22,11 +23,11 @@ def instance_norm(fn, args):
     return differs(gradient(fn, x, g.contiguous(memory_format=torch.channels_last)), gradient(fn, x, g))
 
 
-def raises(step):
+def raises(step, kind=RuntimeError):
     try:
         step()
-    except RuntimeError:
-        return True
+    except RuntimeError as error:
+        return isinstance(error, kind)
     return False
 
 
@@ -38,7 +39,7 @@ def fails_gradcheck(fn, args, order=1):
         fn, args = lambda *p: torch.func.functional_call(module, dict(zip(names, p)), x), parameters
     args = [x.detach().double().requires_grad_() for x in args]
     checker = torch.autograd.gradcheck if order == 1 else torch.autograd.gradgradcheck
-    return raises(lambda: checker(fn, args))
+    return raises(lambda: checker(fn, args), GradcheckError)
 
 
 def third_order(fn, args):
@@ -61,6 +62,8 @@ CONFIRMATIONS = {
     "spatial_nll_loss": lambda fn, args: raises(
         fn(args[0].contiguous(memory_format=torch.channels_last), args[1]).backward
     ),
+    "nearest_interpolation": lambda fn, args: fails_gradcheck(fn, [leaf(1, 2, 4)]),
+    "scatter_with_a_short_index": lambda fn, args: raises(fn(*args).sum().backward),
     "layer_norm_with_bias_only": lambda fn, args: fails_gradcheck(fn, args, order=2),
     "weight_norm_second_order": lambda fn, args: fails_gradcheck(fn, args, order=2),
     "batch_norm_third_order": third_order,

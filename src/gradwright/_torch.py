@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -160,18 +161,36 @@ def node_number(node: Node) -> int:
 
 @contextmanager
 def custom_functions_intercepted(intercept: Callable[..., Any]) -> Iterator[None]:
-    """Calls `intercept(cls, run, args)`. Patching `Function.apply` would miss an alias such as `f = Fn.apply`."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Calls `intercept(cls, node, run, args)` in place of each `forward` that runs with gradients enabled.
+
+    `apply` cannot be patched: it is C from PyTorch 2.16 on, and an alias such as `f = Fn.apply` keeps the original.
+    But however it is called, it makes the node and then looks up `forward`.
+    """
+    functions: Any = torch.autograd.function
+    latest = threading.local()
 
     @never_compiled
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return intercept(cls, lambda: super(base, cls).apply(*args, **kwargs), args)
+    def on_node(node: Any) -> None:
+        latest.node = node if torch.is_grad_enabled() else None
 
-    base.apply = classmethod(apply)
+    @never_compiled
+    def on_lookup(cls: Any, name: str) -> Any:
+        found = type.__getattribute__(cls, name)
+        if name != "forward" or type(node := vars(latest).pop("node", None)) is not cls._backward_cls:
+            return found
+        start = not functions._is_setup_context_defined(cls.setup_context)  # whether the node comes first, as ctx
+
+        @never_compiled
+        def forward(*args: Any) -> Any:
+            return intercept(cls, node, lambda: found(*args), args[start:])
+
+        return forward
+
+    functions.BackwardCFunction.__init__, functions.FunctionMeta.__getattribute__ = on_node, on_lookup
     try:
         yield
     finally:
-        del base.apply
+        del functions.BackwardCFunction.__init__, functions.FunctionMeta.__getattribute__
 
 
 def wrapped_operator(cls: Any, args: tuple[Any, ...]) -> tuple[Operator, tuple[Any, ...], dict[str, Any]] | None:

@@ -39,11 +39,11 @@ class Interceptor:
         """Hooks stay on any graph that outlives the audit, and must then do nothing."""
         self._is_open = False
 
-    def __call__(self, cls: type, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-        if self._is_judging or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+    def __call__(self, cls: type, node: Any, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+        if self._is_judging or torch.compiler.is_compiling():
             return run()
         place = self._places.here()
-        self._places.remember(_torch.next_node_number(), place)
+        self._places.remember(_torch.node_number(node), place)
         function, args, kwargs = _torch.wrapped_operator(cls, args) or (cls.apply, args, {})  # type: ignore[attr-defined]
         is_operator = isinstance(function, _torch.Operator)
         if cls.__name__ == "CompiledFunction":
@@ -69,18 +69,17 @@ class Interceptor:
             load = None if key in self._done else self._set_aside((args, kwargs))
         collectives = self._watcher.collectives
         result = run()
-        outputs = tensors_in(result)
-        node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
-        if node is not None:
-            positions = [output.output_nr if output.grad_fn is node else None for output in outputs]
-            call = None
-            if load is not None:
-                distinct = list(dict.fromkeys(map(id, tensors)))
-                inputs = [distinct.index(id(x)) for x in args if isinstance(x, Tensor)]
-                with _torch.without_modes():
-                    communicates = collectives != self._watcher.collectives
-                    call = Call(function, load, autocast_state(), positions, communicates, inputs, fingerprint(outputs))
-            self._watch_backward(node, function, call, key, outcome, place)
+        call = None
+        if load is not None:
+            items = result if isinstance(result, tuple) else (result,)
+            positions = [i if x is item else None for i, item in enumerate(items) for x in tensors_in(item)]
+            distinct = list(dict.fromkeys(map(id, tensors)))
+            inputs = [distinct.index(id(x)) for x in args if isinstance(x, Tensor)]
+            with _torch.without_modes():
+                communicates = collectives != self._watcher.collectives
+                marks = fingerprint(tensors_in(result))
+                call = Call(function, load, autocast_state(), positions, communicates, inputs, marks)
+        self._watch_backward(node, function, call, key, outcome, place)
         return result
 
     def _ignores_operator(self, op: _torch.Operator) -> bool:

@@ -39,6 +39,7 @@ class Traits:
     epsilon: float = 0.0  # of the narrowest dtype computed in
     calls: int = 0  # of operators
     is_pointwise: bool = True
+    races: bool = False  # whether a CPU operator assigns twice to one place, which repeats only on one thread
     reads: int = 0  # of a tensor's value by Python
     hidden_epsilon: float = 0.0  # of a cast that shows only in the differences
     hermitian: frozenset[int] = frozenset()  # operands that backward takes to stay Hermitian, as `cholesky` does

@@ -1,7 +1,7 @@
 """Build the case for a user's example, from one watched forward pass."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from gradwright.case.operand import Operand
 from gradwright.case.runaway import READS
 from gradwright.case.subject import Subject, Traits, flatten, materialised
 from gradwright.case.tensors import is_hermitian, is_inexact, same_values, tensors_in
+from gradwright.case.undefined import writes_twice
 from gradwright.case.widening import is_random
 
 _SHARED = 1 << 19  # elements of a parameter, from which copying it for each run would take most of the time
@@ -43,10 +44,22 @@ def surveyed(
             case = case.mapped(lambda value: value.to(device))
         with random_state_kept(case.devices):
             try:
-                yield _survey(case, originals)
+                case = _survey(case, originals)
+                with _one_thread() if subject.traits.races else nullcontext():
+                    yield case
             finally:
                 with suppress(torch.AcceleratorError):  # It must not hide why the device was lost.
                     subject.state.restore()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Marks(NamedTuple):
@@ -85,6 +98,8 @@ class _Surveyor(_torch.OperatorMode):
                 self.state.keep_generator(value)
         result = op(*args, **kwargs)
         outputs = tensors_in(result)
+        if outputs and outputs[0].is_cpu and not self.traits.races:
+            self.traits.races = writes_twice(op, args, kwargs)
         for tensor in outputs:
             if not op.is_view and not _torch.written_names(op):
                 self.own_storages.add(_torch.storage_identity(tensor))

@@ -134,6 +134,8 @@ class Point:
             row.masked_fill_(~smooth, 0).mul_(weights)
         claimed, shares = _claimed(claim, moves)
         size = max(math.hypot(*shares.values()), norm(slope))
+        if not size and claim is not self.claim and any(_claimed(self.claim, moves)[1].values()):
+            kept = 0.0  # All of the gradient comes from the outputs that were left out.
         sigma = math.hypot(norm(doubt), norm(rounding), bias.sum().item(), size * self.epsilon / (2 * h))
         return Trial(step, claimed, slope.sum().item(), FINEST * size + SIGMAS * sigma, size, shares, kept, scale)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradwright import _torch
 from gradwright.case.case import Case, Refused
 from gradwright.case.tensors import is_inexact
+from gradwright.case.undefined import writes_twice
 
 _KINKS = frozenset(
     [
@@ -41,7 +42,6 @@ _GAVE_UP = re.compile("converge|singular", re.IGNORECASE)
 _BRANCHES = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _NORMS = frozenset(["linalg_vector_norm", "norm", "dist", "_cdist_forward", "_pdist_forward", "std", "hypot"])
 _FACTORISATIONS = frozenset(("linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "_linalg_solve_ex"))
-_SCATTERS = frozenset(["scatter", "index_put", "index_copy", "put", "max_unpool2d", "max_unpool3d"])
 
 
 class _Spy(_torch.OperatorMode):
@@ -57,7 +57,7 @@ class _Spy(_torch.OperatorMode):
             with suppress(RuntimeError):  # Not every argument is a bound of the same shape.
                 if any((args[0] == bound).any() for bound in (0, *bounds)):
                     self.seen.add("kink" if name in _KINKS else "branch")
-        if tracked and name in _SCATTERS and _writes_twice(name, _torch.named_arguments(op, args, kwargs)):
+        if tracked and writes_twice(op, args, kwargs):
             self.seen.add("undefined")
         if name == "polar" and (args[0] < 0).any():
             self.seen.add("undefined")
@@ -67,23 +67,6 @@ class _Spy(_torch.OperatorMode):
         if name in _FACTORISATIONS and result[-1].any():  # It failed, and was asked not to raise.
             self.seen.add("undefined")
         return result
-
-
-def _writes_twice(name: str, arguments: dict[str, Any]) -> bool:
-    if arguments.get("accumulate") or "value" in arguments:
-        return False
-    if name.startswith("max_unpool"):
-        planes = arguments["indices"].flatten(-len(arguments["output_size"]))
-        return bool((planes.sort().values.diff() == 0).any())
-    counts = torch.zeros_like(arguments["self"], dtype=torch.float32)
-    one = counts.new_ones(())
-    if name == "index_put":
-        torch.ops.aten.index_put_(counts, arguments["indices"], one, True)
-        return bool((counts > 1).any())
-    index = arguments["index"]
-    if name == "scatter":
-        return bool((counts.scatter_add_(arguments["dim"], index, one.expand(index.shape)) > 1).any())
-    return index.unique().numel() < index.numel()
 
 
 def excuses(case: Case) -> set[str]:

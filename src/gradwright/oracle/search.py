@@ -121,15 +121,16 @@ class Search:
             return False
         if fault.expected == 0 and locate.is_saturated(self.point, fault):
             return False
-        if fault.element is not None:
-            noise = own_noise(self.point.movable_case)
-            key = ("gradient", fault.operand)
-            if key in noise and abs(fault.found - fault.expected) <= 2 * ROUNDINGS * noise[key][fault.element]:
-                return False
-        if locate.holds_nearby(self.point, fault):
+        if not self._is_rounding(fault) and locate.holds_nearby(self.point, fault):
             return True
         is_ours = bool(self.users.variation) or self.users.order > 1
         return locate.is_isolated(self.point, fault) and not (is_ours and excuses(self.users) & {"kink", "branch"})
+
+    def _is_rounding(self, fault: Fault) -> bool:
+        """A gradient that is wrong at one point alone moves with a rounding error too, so this cannot acquit it."""
+        assert fault.found is not None and fault.expected is not None and fault.operand is not None
+        noise = None if fault.element is None else own_noise(self.point.movable_case).get(("gradient", fault.operand))
+        return noise is not None and abs(fault.found - fault.expected) <= 2 * ROUNDINGS * noise[fault.element].item()
 
 
 def error_floor(case: Case) -> float:

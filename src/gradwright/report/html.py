@@ -24,13 +24,17 @@ def to_html(report: Report) -> str:
     return page.encode(errors="backslashreplace").decode()
 
 
-def _wrong_blocks(heatmap: Heatmap) -> list[tuple[int, int, float, str]]:
+def _wrong_blocks(heatmap: Heatmap) -> str:
+    """SVG that holds only numbers. A loop in the template would escape each one, which is slow."""
     rows, columns = (list(map(_span, pairwise(edges))) for edges in (heatmap.row_edges, heatmap.column_edges))
-    cells = ((y, x, error) for y, row in enumerate(heatmap.errors) for x, error in enumerate(row) if error)
-    return [
-        (x, y, 0.4 + 0.6 * error**0.5, f"row {rows[y]}, column {columns[x]}: {error:.1%} off") for y, x, error in cells
-    ]
+    return "".join(
+        f'<rect x="{x}.04" y="{y}.04" width=".92" height=".92" opacity="{0.4 + 0.6 * error**0.5:.2f}">'
+        f"<title>row {rows[y]}, column {columns[x]}: {error:.1%} off</title></rect>"
+        for y, row in enumerate(heatmap.errors)
+        for x, error in enumerate(row)
+        if error
+    )
 
 
 def _span(edges: tuple[int, int]) -> str:
-    return str(edges[0]) if edges[1] - edges[0] == 1 else f"{edges[0]} to {edges[1] - 1}"
+    return f"{edges[0]:d}" if edges[1] - edges[0] == 1 else f"{edges[0]:d} to {edges[1] - 1:d}"
