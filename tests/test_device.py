@@ -83,3 +83,19 @@ gradwright.check(torch.tanh, (p,), device="sim")
     assert done.stdout == "pass\n" and "Backward (args[0] of shape 0x3) left the device unusable" in done.stderr
     done = command("check", "torch:tanh", "4x", "--device", "sim", "--import", "fragile", "--only", "empty,mutation")
     assert "1. [empty] Backward left the device unusable" in done.stdout and ": empty, mutation." in done.stdout
+
+
+def test_a_device_is_not_blamed_where_the_cpu_has_no_single_answer(python):
+    script = """
+import torch, gradwright, zoo.sim_device
+def padded(x):
+    whole = x.new_empty(len(x) + 50 * (len(x) == 1), 3)
+    whole[: len(x)] = x
+    return whole
+attention = torch.nn.functional.scaled_dot_product_attention
+for fn, shapes in ((padded, [(4, 3)]), (attention, [(2, 2, 3, 8)] * 3)):
+    args = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    print(gradwright.check(fn, args, device="sim", only=["device"]).verdict)
+"""
+    done = python("-c", script)
+    assert done.stdout == "pass\npass\n", done.stderr[-3000:]

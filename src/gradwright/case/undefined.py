@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from gradwright import _torch
+from gradwright.case.tensors import is_inexact
 
 ALLOCATORS = frozenset(("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"))
 FOLLOW_MEMORY = frozenset(
@@ -13,6 +14,19 @@ FOLLOW_MEMORY = frozenset(
 # One of several right answers: the sign of a singular vector, the order of eigenvalues.
 UNSPECIFIED = frozenset(("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals"))
 _SCATTERS = frozenset(("scatter", "index_put", "index_copy", "put", "max_unpool2d", "max_unpool3d"))
+
+
+class FreshMemory(_torch.OperatorMode):
+    """Fills what `empty` and its kin return. Integers are filled only with an integer."""
+
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self._value = value
+
+    def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        is_filled = _torch.operator_name(op) in ALLOCATORS and (is_inexact(result) or isinstance(self._value, int))
+        return result.fill_(self._value) if is_filled else result
 
 
 def writes_twice(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,11 +1,14 @@
 """Do outputs, gradients and NaNs match the CPU's?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradwright.case.case import Broken, Case, Refused, Result
+from gradwright.case.undefined import FreshMemory
 from gradwright.exam import Exam, Skip
 from gradwright.fault import Fault
 from gradwright.oracle.contrast import Contrast
@@ -17,6 +20,16 @@ def on_cpu(case: Case) -> Result:
         return case.mapped(Tensor.cpu).evaluate()
     except Broken as broken:  # That is the CPU's fault, and leaves nothing to compare with.
         raise Refused(str(broken)) from broken
+
+
+def _on_plain_cpu(case: Case) -> Result:
+    with FreshMemory(0), sdpa_kernel(SDPBackend.MATH):
+        return on_cpu(case)
+
+
+def _on_dirty_cpu(case: Case) -> Result:
+    with FreshMemory(1):
+        return on_cpu(case)
 
 
 def check(exam: Exam) -> Iterator[Fault]:
@@ -33,7 +46,10 @@ def check(exam: Exam) -> Iterator[Fault]:
     def test(case: Case) -> Fault | None:
         found = case.evaluate()
         contrast = Contrast(Case.evaluate, on_cpu, outputs=True, nonfinite="either")
-        return exam.contrast(contrast, found.case, found=found)
+        fault = exam.contrast(contrast, found.case, found=found)
+        if fault and exam.contrast(replace(contrast, trial=_on_dirty_cpu, control=_on_plain_cpu), found.case):
+            raise Refused("the CPU's own result depends on fresh memory, or on which of its kernels runs")
+        return fault
 
     def forward_only(case: Case) -> Fault | None:
         """No convention says what the gradient of a NaN is."""
