@@ -92,10 +92,12 @@ def padded(x):
     whole = x.new_empty(len(x) + 50 * (len(x) == 1), 3)
     whole[: len(x)] = x
     return whole
+def grown(x):
+    return x.sum(), x.detach().long().resize_(4 + 900 * (len(x) == 1), 3)
 attention = torch.nn.functional.scaled_dot_product_attention
-for fn, shapes in ((padded, [(4, 3)]), (attention, [(2, 2, 3, 8)] * 3)):
+for fn, shapes in ((padded, [(4, 3)]), (grown, [(4, 3)]), (attention, [(2, 2, 3, 8)] * 3)):
     args = [torch.randn(shape, requires_grad=True) for shape in shapes]
     print(gradwright.check(fn, args, device="sim", only=["device"]).verdict)
 """
     done = python("-c", script)
-    assert done.stdout == "pass\npass\n", done.stderr[-3000:]
+    assert done.stdout == "pass\n" * 3, done.stderr[-3000:]

@@ -8,25 +8,30 @@ from gradwright import _torch
 from gradwright.case.tensors import is_inexact
 
 ALLOCATORS = frozenset(("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"))
-FOLLOW_MEMORY = frozenset(
-    ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "set_")
-)
+_RESIZERS = frozenset(("resize_", "resize_as_"))
+FOLLOW_MEMORY = _RESIZERS | {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"}
 # One of several right answers: the sign of a singular vector, the order of eigenvalues.
 UNSPECIFIED = frozenset(("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals"))
 _SCATTERS = frozenset(("scatter", "index_put", "index_copy", "put", "max_unpool2d", "max_unpool3d"))
 
 
 class FreshMemory(_torch.OperatorMode):
-    """Fills what `empty` and its kin return. Integers are filled only with an integer."""
+    """Fills what `empty` and its kin return, and what `resize_` adds. Integers are filled only with an integer."""
 
     def __init__(self, value: float) -> None:
         super().__init__()
         self._value = value
 
     def call(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        is_filled = _torch.operator_name(op) in ALLOCATORS and (is_inexact(result) or isinstance(self._value, int))
-        return result.fill_(self._value) if is_filled else result
+        name = _torch.operator_name(op)
+        kept = args[0].untyped_storage().nbytes() if name in _RESIZERS and args[0].layout == torch.strided else None
+        result = fresh = op(*args, **kwargs)
+        if kept is not None:
+            whole = result.as_strided((result.untyped_storage().nbytes() // result.element_size(),), (1,), 0)
+            fresh = whole[kept // result.element_size() :]
+        if (name in ALLOCATORS or kept is not None) and (is_inexact(result) or isinstance(self._value, int)):
+            fresh.fill_(self._value)
+        return result
 
 
 def writes_twice(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
