@@ -241,3 +241,30 @@ def test_a_kink_under_every_live_output_hides_nothing():
     x = torch.zeros(4, requires_grad=True)
     assert gradwright.check(padded, (x,), only=["gradient"], raise_exception=False).verdict == "fail"
     assert gradwright.check(lambda x: torch.nn.functional.pad(x.relu(), (0, 20)), (x,)).resolution < 1e-3
+
+
+def test_an_elementwise_function_is_tried_in_channels_last():
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, g):
+            is_last = g.ndim == 4 and not g.is_contiguous() and g.is_contiguous(memory_format=torch.channels_last)
+            return g / ctx.saved_tensors[0].cosh().square() * (1.05 if is_last else 1)
+
+    (finding,) = gradwright.check(Tanh, (torch.randn(7, requires_grad=True),), raise_exception=False).findings
+    assert finding.check == "layout" and "channels_last" in finding.variation
+
+
+def test_a_small_error_in_one_of_three_inputs_is_found_at_every_seed():
+    def layer(x, weight, bias):
+        return (x @ (weight + 0.02 * (weight - weight.detach())) + bias).tanh()
+
+    for seed in range(40):
+        torch.manual_seed(seed)
+        args = [torch.randn(shape, requires_grad=True) for shape in ((2, 3), (3, 3), (3,))]
+        report = gradwright.check(layer, args, only=["gradient"], seed=seed, raise_exception=False)
+        assert [finding.input for finding in report.findings] == ["weight"], seed

@@ -263,3 +263,57 @@ def test_two_processes_with_distributed_data_parallel(python, tmp_path):
     (tmp_path / "train.py").write_text(DISTRIBUTED)
     done = python("train.py", tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def sine_and_operator(factor):
+    class Sine(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x):
+            return x.sin()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0].cos() * factor
+
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.mul_(2))
+            return x
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * 2 * factor
+
+    @torch.library.custom_op("listed::sums", mutates_args=())
+    def sums(xs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [xs[0] + xs[1], xs[0] * 2]
+
+    sums.register_autograd(lambda ctx, gs: [gs[0] + 2 * gs[1], gs[0] * factor])
+    return Sine.apply, Doubled.apply, sums
+
+
+HIDDEN = {
+    "vmap": ("Sine", lambda x, sine, *_: torch.vmap(sine)(x).sum().backward()),
+    "grad": ("Sine", lambda x, sine, *_: torch.func.grad(lambda x: sine(x).sum())(x.detach())),
+    "per sample": ("Sine", lambda x, sine, *_: torch.vmap(torch.func.grad(lambda x: sine(x).sum()))(x.detach())),
+    "jacrev": ("Sine", lambda x, sine, *_: torch.func.jacrev(sine)(x.detach())),
+    "a view": ("Doubled", lambda x, _, doubled, __: doubled(x.cos()[1:]).sum().backward()),
+    "lists": ("listed.sums.default", lambda x, _, __, sums: sum(sums([x, x.cos()])).sum().backward()),
+}
+
+
+@pytest.mark.parametrize("factor", [1, 1.02])
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_function_that_pytorch_wraps_is_judged(name, factor):
+    culprit, step = HIDDEN[name]
+    functions, x = sine_and_operator(factor), leaf(3, 4)
+    report = audited(None, lambda: step(x, *functions))
+    statuses = {operator.name: operator.status for operator in report.operators}
+    assert statuses[culprit] == report.verdict == ("pass" if factor == 1 else "fail")

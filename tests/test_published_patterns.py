@@ -153,3 +153,38 @@ def test_a_large_model_is_judged_in_every_layer_and_left_as_it_was(error):
     found = findings(model, torch.randn(2, 1024), only=["gradient", "layout", "mutation"])
     assert [finding.input for finding in found.values()] == ["3.weight"] * bool(error)
     assert all(map(torch.equal, before, model.parameters()))
+
+
+@pytest.mark.parametrize("factor", [1, 1.02])
+def test_a_backward_that_accumulates_the_gradients_of_parameters(factor):
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            ctx.save_for_backward(x)
+            return layer(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            assert torch.autograd._is_checkpoint_valid()
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                ctx.layer(x).backward(g * factor)
+            return x.grad / factor, None
+
+    layer, x = torch.nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+    layer.weight.grad = torch.ones(3, 3)
+    options = {"only": ["gradient", "reentrant"], "raise_exception": False}
+    report = gradwright.check(lambda x, layer: Recompute.apply(x, layer).tanh(), (x, layer), **options)
+    assert [finding.input for finding in report.findings] == ([] if factor == 1 else ["layer.weight"])
+    assert gradwright.check(lambda x: Recompute.apply(x, layer), (x,), **options).verdict == "pass"
+    assert torch.equal(layer.weight.grad, torch.ones(3, 3)) and layer.bias.grad is None
+
+
+def test_a_forward_that_refuses_every_step_is_quoted():
+    def entropy(p):
+        assert abs(p.sum() - 1) < 1e-13, "p must sum to one"
+        return (p * p.log()).sum()
+
+    p = torch.tensor([0.25, 0.25, 0.5], dtype=torch.float64, requires_grad=True)
+    assert "p must sum to one" in gradwright.check(entropy, (p,), only=["gradient"], raise_exception=False).undecided

@@ -29,6 +29,7 @@ next_node_number = torch._C._autograd._get_sequence_nr
 without_modes = _disable_current_modes
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+_is_checkpoint_valid = torch.autograd._is_checkpoint_valid
 legacy_vmap = torch._vmap_internals._vmap  # the one that `is_grads_batched` uses
 
 
@@ -116,6 +117,17 @@ def grad(
     )
 
 
+@contextmanager
+def nested_backward_allowed() -> Iterator[None]:
+    """Code that writes to `.grad` in its backward asks this flag, and refuses to run under `grad`."""
+    autograd: Any = torch.autograd
+    autograd._is_checkpoint_valid = lambda: True
+    try:
+        yield
+    finally:
+        autograd._is_checkpoint_valid = _is_checkpoint_valid
+
+
 def make_dual(primal: Tensor, tangent: Tensor, level: int) -> Tensor:
     """`forward_ad.make_dual`, without the second that it spends loading TorchScript."""
     return torch._VF._make_dual(primal, tangent, level=level)
@@ -193,13 +205,24 @@ def custom_functions_intercepted(intercept: Callable[..., Any]) -> Iterator[None
         del functions.BackwardCFunction.__init__, functions.FunctionMeta.__getattribute__
 
 
+def is_transform_level(cls: type) -> bool:
+    """Whether `torch.func.grad` or its kin made this function. Its forward applies the real one to plain tensors."""
+    return not issubclass(cls, torch.autograd.Function)
+
+
+def before_vmap(cls: Any) -> type:
+    """The function that `vmap` made this one from, or else itself."""
+    while cls.__name__.startswith("Vmapped") and cls.forward.__module__.startswith("torch."):
+        cls = inspect.getclosurevars(cls.forward).nonlocals["autograd_function"]
+    return cls
+
+
 def wrapped_operator(cls: Any, args: tuple[Any, ...]) -> tuple[Operator, tuple[Any, ...], dict[str, Any]] | None:
     """The call of a custom operator, if `cls` is the function that `register_autograd` made for it."""
-    op = (
-        inspect.getclosurevars(cls.forward).nonlocals.get("op")
-        if cls.__name__.startswith("GeneratedBackwardFor")
-        else None
-    )
+    if not cls.__name__.startswith("GeneratedBackwardFor"):
+        return None
+    captured = inspect.getclosurevars(cls.forward).nonlocals
+    op = inspect.getclosurevars(captured.get("orig_forward", cls.forward)).nonlocals.get("op")
     if not isinstance(op, Operator):
         return None
     if hasattr(args[-1], "input_spec"):  # It takes lists of tensors.

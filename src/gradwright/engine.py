@@ -12,6 +12,7 @@ from gradwright.exam import Exam, Settings, Skip, is_not_offered
 from gradwright.fault import Fault
 from gradwright.merge import Group, grouped
 from gradwright.oracle.compare import relative_distance
+from gradwright.oracle.differences import Point, Step
 from gradwright.report.model import CheckOutcome, Report
 
 COARSEST = 0.2  # a pass that would have missed a larger relative error than this means nothing
@@ -141,6 +142,11 @@ def _why_undecided(exam: Exam, resolution: float) -> str:
         return _UNREPEATABLE
     if not all(gradient.isfinite().all() for gradient in result.gradients.values()):
         return "the gradient is not finite, and the function is not smooth there. Give an example where it is."
+    point = Point(result)
+    try:
+        point.probe(point.direction(result.case.variables), Step(1e-3))
+    except Refused as refusal:
+        return f"forward refuses points near the example ({refusal}). Wrap it so that it takes any, as with a softmax."
     size = f"an error of {resolution:.0%} would pass" if math.isfinite(resolution) else "no step gives a slope"
     if exam.oracle.twin(exam.example) is None:
         return f"rounding drowns the differences ({size}). Let it take float64, or pass reference=."

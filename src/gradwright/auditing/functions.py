@@ -25,6 +25,7 @@ from gradwright.exam import Settings
 from gradwright.report.model import OperatorOutcome
 
 _KEPT_IN_MEMORY = 1 << 14  # elements; a larger input waits for backward on disk, so memory does not grow with depth
+_NO_BACKWARD = "its backward did not run"
 
 
 class Interceptor:
@@ -32,6 +33,7 @@ class Interceptor:
         self._watcher, self._ledger, self._places = watcher, watcher.ledger, watcher.places
         self._files = (folder / f"{number}.pt" for number in count())
         self._done: set[Any] = set()
+        self._wanted: set[int] = set()  # the arguments of the next call by which `torch.func` differentiates
         self._is_judging = False
         self._is_open = True
 
@@ -42,15 +44,21 @@ class Interceptor:
     def __call__(self, cls: type, node: Any, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
         if self._is_judging or torch.compiler.is_compiling():
             return run()
+        if _torch.is_transform_level(cls):
+            return self._through_transform(run, args)
         place = self._places.here()
         self._places.remember(_torch.node_number(node), place)
+        flat, (wanted, self._wanted) = args, (self._wanted, set())
         function, args, kwargs = _torch.wrapped_operator(cls, args) or (cls.apply, args, {})  # type: ignore[attr-defined]
-        is_operator = isinstance(function, _torch.Operator)
+        cls, is_operator = _torch.before_vmap(cls), isinstance(function, _torch.Operator)
         if cls.__name__ == "CompiledFunction":
             self._ledger.compiled[place.module or place.source or "the model"] = None
         tensors = tensors_in((args, kwargs))
+        takes_gradient = {id(x) for x in tensors if x.requires_grad} | {
+            id(x) for i, x in enumerate(flat) if i in wanted
+        }
         # PyTorch's own are plumbing, such as checkpoints and hooks. What runs inside them is watched all the same.
-        if (cls.__module__.startswith("torch.") and not is_operator) or not any(x.requires_grad for x in tensors):
+        if (cls.__module__.startswith("torch.") and not is_operator) or not takes_gradient:
             return run()
 
         name = str(function) if is_operator else cls.__name__
@@ -66,7 +74,9 @@ class Interceptor:
             ):
                 self._ledger.unjudged(outcome, "it is ignored")
                 self._done.add(key)
-            load = None if key in self._done else self._set_aside((args, kwargs))
+            elif outcome.status == "unjudged" and not outcome.note:
+                self._ledger.unjudged(outcome, _NO_BACKWARD)
+            load = None if key in self._done else self._set_aside((args, kwargs), takes_gradient)
         collectives = self._watcher.collectives
         result = run()
         call = None
@@ -74,18 +84,30 @@ class Interceptor:
             items = result if isinstance(result, tuple) else (result,)
             positions = [i if x is item else None for i, item in enumerate(items) for x in tensors_in(item)]
             distinct = list(dict.fromkeys(map(id, tensors)))
-            inputs = [distinct.index(id(x)) for x in args if isinstance(x, Tensor)]
-            with _torch.without_modes():
+            inputs = [distinct.index(id(x)) for x in flat if isinstance(x, Tensor)]
+            with self._judging():
                 communicates = collectives != self._watcher.collectives
                 marks = fingerprint(tensors_in(result))
                 call = Call(function, load, autocast_state(), positions, communicates, inputs, marks)
+                # No hook sees the backward of a call under `torch.func`, or of one that writes to a view.
+                is_hidden = wanted or any(x is item and _torch.is_view(x) for x in tensors for item in items)
+                if is_hidden and not communicates and self._judge(call, None, (), outcome, place):
+                    self._done.add(key)
         self._watch_backward(node, function, call, key, outcome, place)
         return result
+
+    def _through_transform(self, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+        outer = self._wanted
+        self._wanted = outer | {i for i, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad}
+        try:
+            return run()
+        finally:
+            self._wanted = outer
 
     def _ignores_operator(self, op: _torch.Operator) -> bool:
         return self._places.ignores(op, op.name()) or self._places.ignores(op.overloadpacket, str(op.overloadpacket))
 
-    def _set_aside(self, arguments: Any) -> Callable[[], Any]:
+    def _set_aside(self, arguments: Any, takes_gradient: set[int]) -> Callable[[], Any]:
         leaves, structure = _torch.tree_flatten(arguments)
         # A callable among them may reach a parameter by itself too, as an ODE's does. A copy would part the two.
         stay = (nn.Parameter,) if any(map(callable, leaves)) else ()
@@ -104,7 +126,7 @@ class Interceptor:
         def load() -> Any:
             values = {key: torch.load(path).to(device) for key, (path, device) in waiting.items()}
             tensors = {
-                k: o.but(value=values.get(k, o.value)).fresh().requires_grad_(o.requires_grad)
+                k: o.but(value=values.get(k, o.value)).fresh().requires_grad_(k in takes_gradient)
                 for k, o in operands.items()
             }
             return _torch.tree_unflatten([c if k is None else tensors[k] for k, c in zip(keys, constants)], structure)
@@ -158,14 +180,15 @@ class Interceptor:
     def _case(self, call: Call, grad_outputs: Any) -> Iterator[Case]:
         args, kwargs = call.load()
         with surveyed(call.function, args, kwargs, autocast=call.autocast) as case:
-            grads = [None if position is None else grad_outputs[position] for position in call.outputs]
-            yield case.but(
-                cotangents=tuple(None if g is None else Operand.of("grad_output", g, "grad_output") for g in grads)
-            )
+            if grad_outputs is not None:
+                grads = [None if position is None else grad_outputs[position] for position in call.outputs]
+                cotangents = (None if g is None else Operand.of("grad_output", g, "grad_output") for g in grads)
+                case = case.but(cotangents=tuple(cotangents))
+            yield case
 
     def _judge(self, call: Call, grad_outputs: Any, gradients: Any, outcome: OperatorOutcome, place: Place) -> bool:
-        """False where this call could show nothing, so that the next one gets its turn."""
-        if not any(g is not None and g.isfinite().all() and g.any() for g in grad_outputs):
+        """False where this call could show nothing, so that the next gets its turn. Missing grad_outputs are drawn."""
+        if grad_outputs is not None and not any(g is not None and g.isfinite().all() and g.any() for g in grad_outputs):
             self._ledger.unjudged(outcome, "its grad_output is zero or not finite")
             return False
         try:

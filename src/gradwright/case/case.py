@@ -1,7 +1,7 @@
 """A subject at one example, and its forward and backward passes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -254,15 +254,12 @@ def pull_back(
     if not pairs or not inputs:
         return [None] * len(inputs)
     live, grads = zip(*pairs)
-    try:
+    if options.get("create_graph"):
         return _torch.grad(live, inputs, grads, **options)
-    except RuntimeError as error:
-        if "use_reentrant=True" not in str(error) or options.get("create_graph"):
-            raise
-    # A reentrant checkpoint allows only `backward()`, which writes to `.grad`.
-    with ExitStack() as restore:
-        for leaf in {*inputs, *_torch.graph_leaves(live)}:
-            restore.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
-        torch.autograd.backward(live, grads, **options)  # type: ignore[arg-type]
-        return [x.grad for x in inputs]
+    # A checkpoint or a reversible layer calls `backward()` in its own, and so leaves some of the gradient in `.grad`.
+    with _torch.nested_backward_allowed():
+        found = list(_torch.grad(live, inputs, grads, **options))
+    for index, x in enumerate(inputs):
+        if x.is_leaf and x.grad is not None:
+            found[index], x.grad = x.grad if (direct := found[index]) is None else direct + x.grad, None
+    return found

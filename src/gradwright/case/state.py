@@ -18,6 +18,7 @@ class OutsideState:
         self._changing: list[tuple[Tensor, Tensor]] = []
         self._generators: dict[torch.Generator, Tensor] = {}
         self._lent: list[tuple[Tensor, Tensor]] = []
+        self._grads: list[tuple[Tensor, Tensor | None]] = []
 
     def keep_module(self, module: nn.Module) -> None:
         for child in module.modules():
@@ -29,6 +30,9 @@ class OutsideState:
 
     def keep_tensor(self, tensor: Tensor) -> None:
         self._tensors.append((tensor, tensor.detach().clone()))
+        if tensor.requires_grad and tensor.is_leaf:  # A backward inside backward would add to it.
+            self._grads.append((tensor, tensor.grad))
+            tensor.grad = None
 
     def keep_generator(self, generator: torch.Generator) -> None:
         self._generators.setdefault(generator, generator.get_state())
@@ -62,3 +66,5 @@ class OutsideState:
         self.reset()
         for tensor, data in self._lent:
             tensor.data = data
+        for tensor, grad in reversed(self._grads):
+            tensor.grad = grad

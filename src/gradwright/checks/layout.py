@@ -12,6 +12,11 @@ from gradwright.variations.layouts import Arrangement
 
 
 def check(exam: Exam) -> Iterator[Fault]:
+    faults = list(_at_its_own_rank(exam))
+    yield from faults or _as_images(exam)
+
+
+def _at_its_own_rank(exam: Exam) -> Iterator[Fault]:
     yield from layout_faults(exam, exam.small)
     # Kernels choose their path by size, and `is_contiguous` misleads where a dimension is 1.
     for size in sizes.free_sizes(exam.small)[: 5 if exam.small.size < 1_000_000 else 1]:
@@ -19,6 +24,19 @@ def check(exam: Exam) -> Iterator[Fault]:
             yield from layout_faults(exam, single, (*layouts.MAIN_KINDS, layouts.ODD_STRIDES))
     if exam.small is not exam.example and exam.example.size < 30_000_000:
         yield from layout_faults(exam, exam.example, layouts.MAIN_KINDS)
+
+
+def _as_images(exam: Exam) -> Iterator[Fault]:
+    """Kernels have a path for channels_last that fewer dimensions never reach."""
+    subject = exam.small.subject
+    try:
+        images = None if subject.members else sizes.as_images(exam.small, exam.small.forward().outputs)
+        # A backward of the user's need not be meant for four dimensions.
+        if images is None or (subject.traits.has_custom_function and exam.judge(images)):
+            return
+    except (Refused, Broken):
+        return
+    yield from layout_faults(exam, images, (layouts.CHANNELS_LAST,))
 
 
 def layout_faults(exam: Exam, case: Case, kinds: Sequence[str] | None = None, cost: int = 10) -> Iterator[Fault]:

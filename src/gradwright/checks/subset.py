@@ -10,7 +10,10 @@ from gradwright.fault import Fault
 from gradwright.oracle.contrast import Contrast
 
 _MOST = 8
-_NEEDS = "Backward ties one gradient to another input's flag. Check each index into ctx.needs_input_grad."
+_NEEDS = (
+    "Backward ties one gradient to another input's flag. Check each index into ctx.needs_input_grad, and pass every "
+    "parameter to apply()."
+)
 _UNUSED = "Backward mishandles an unused output, whose grad_output is None under ctx.set_materialize_grads(False)."
 
 

@@ -63,15 +63,20 @@ def climb(point: Point, direction: Direction, steps: Sequence[Step], enough: flo
     suspects = [suspect for suspect in suspects if suspect not in acquitted]
     best = min(agreeing, key=lambda trial: sharpness(trial, point), default=None)
     suspect = max(suspects, key=lambda trial: (trial.measured != 0, trial.strength), default=None)
-    if best and best.size and not point.case.variation and not point.case.levels:
+    if best and best.size and not suspect and not point.case.variation and not point.case.levels:
         traits = point.case.subject.traits
         traits.hidden_epsilon = max(traits.hidden_epsilon, _hidden_epsilon(best, acquitted))
     return Climb(best, suspect, sharpness(best, point) if best else math.inf)
 
 
 def _hidden_epsilon(best: Trial, acquitted: list[Trial]) -> float:
-    """Only a cast that we cannot see makes a small step mislead, and a far larger one tell the truth."""
-    misleading = [trial for trial in acquitted if trial.step.size < best.step.size / 50]
+    """Only a cast that we cannot see makes a small step mislead, and a far larger one tell the truth.
+
+    A step in another unit goes in another direction, where a real error may show that this one misses by chance.
+    """
+    misleading = [
+        trial for trial in acquitted if trial.step.unit == best.step.unit and trial.step.size < best.step.size / 50
+    ]
     if any(trial.step.size >= _TRULY_FLAT for trial in misleading):
         return torch.finfo(torch.float16).eps
     return torch.finfo(torch.float32).eps if any(not trial.measured for trial in misleading) else 0.0

@@ -86,7 +86,9 @@ def _summary(fault: Fault, name: str | None, index: list[int] | None) -> str:
     if fault.symptom == "overwrites":
         return f"The value of {name}{where} is changed from {expected} to {found}."
     what = f"The gradient of {name}" if fault.output is None else f"Output {fault.output}"
-    size = f" ({fault.error:.2%} off)" if fault.error and fault.error < 0.5 else ""
+    size = (
+        f" ({100 * fault.error:.{2 if fault.error > 1e-4 else 4}f}% off)" if fault.error and fault.error < 0.5 else ""
+    )
     return f"{what}{order}{where} is {found}, and should be {expected}{size}."
 
 
@@ -123,7 +125,7 @@ def _pattern(fault: Fault, samples: list[Sample], wrong: list[Sample]) -> str:
         return (
             "A complex gradient multiplies grad_output by the conjugate of the derivative. Look for a missing conj()."
         )
-    if part:
+    if part and (fault.error or 1) > 1e-3:
         return "Only part of the tensor is wrong. Look at its edges, its last block, and any branch on the values."
     size = math.hypot(*(sample.expected for sample in samples))
     error = math.hypot(*(sample.found - sample.expected for sample in wrong)) / size if size else math.inf

@@ -173,6 +173,20 @@ def empty_variations(case: Case) -> Iterator[Iterator[Case]]:
         yield filter(None, [reshaped(case, emptied, {})])
 
 
+def as_images(case: Case, outputs: list[Tensor]) -> Case | None:
+    """An elementwise function of few dimensions, at four. A kernel of the user's is not trusted to take that."""
+    traits, shapes = case.subject.traits, {i: shape for i, shape in free_shapes(case).items() if shape}
+    distinct = {*shapes.values(), *(tuple(output.shape) for output in outputs)}
+    is_safe = traits.is_pointwise or not (traits.has_custom_function or traits.has_custom_operator)
+    if not (is_safe and shapes and len(distinct) == 1 and len(shape := distinct.pop()) < 4) or 0 in shape:
+        return None
+    leading = (1,) * (4 - len(shape))
+    raised = {i: (o := case.operands[i]).but(value=o.value.reshape(leading + shape), layout=None) for i in shapes}
+    image = (2, 3, *(min(size, 5) if size > 1 else 4 for size in (leading + shape)[2:]))
+    is_indexed = not traits.is_pointwise and not all(is_inexact(operand.value) for operand in raised.values())
+    return None if is_indexed else reshaped(case.varied("", raised), dict.fromkeys(shapes, image), {})
+
+
 def shrunk(case: Case) -> Case:
     """A small example of the same kind. Sizes that differed still differ."""
     outputs = None
