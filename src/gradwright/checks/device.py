@@ -23,6 +23,7 @@ def on_cpu(case: Case) -> Result:
 
 
 def _on_plain_cpu(case: Case) -> Result:
+    """Under a mode, some derivatives also take the form that they have on a device written in Python."""
     with FreshMemory(0), sdpa_kernel(SDPBackend.MATH):
         return on_cpu(case)
 
@@ -47,7 +48,8 @@ def check(exam: Exam) -> Iterator[Fault]:
         found = case.evaluate()
         contrast = Contrast(Case.evaluate, on_cpu, outputs=True, nonfinite="either")
         fault = exam.contrast(contrast, found.case, found=found)
-        if fault and exam.contrast(replace(contrast, trial=_on_dirty_cpu, control=_on_plain_cpu), found.case):
+        others = (replace(contrast, trial=way, control=_on_plain_cpu) for way in (on_cpu, _on_dirty_cpu))
+        if fault and any(exam.contrast(other, found.case) for other in others):
             raise Refused("the CPU's own result depends on fresh memory, or on which of its kernels runs")
         return fault
 
