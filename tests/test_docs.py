@@ -5,7 +5,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
+from gradwright import Report
 from gradwright.checks import CHECKS
 from gradwright.sweep.baseline import Baseline
 
@@ -44,3 +46,11 @@ def test_the_baseline(tmp_path):
 
 def test_every_check_is_described():
     assert re.findall(r"^\| `(\w+)`", PAGES["checks.md"], re.MULTILINE) == list(CHECKS)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the page lists the bugs of PyTorch 2.13")
+def test_the_sweep_finds_each_known_bug(command, tmp_path):
+    rows = re.findall(r"^\| `([\w.]+)`[^|]*\| `(\w+)` \|", PAGES["known-bugs.md"], re.MULTILINE)
+    command("sweep", "--ops", ",".join({op for op, _ in rows}), "--json", "report.json")
+    found = {(finding.op, finding.check) for finding in Report.load(tmp_path / "report.json").findings}
+    assert len(rows) > 30 and set(rows) <= found
