@@ -59,6 +59,7 @@ def test_an_update_keeps_the_comments(tmp_path, newline):
         ('"layout"', "layout", "at line 6"),
         ("[[known]]", "[[knwon]]", "line 4: There is no table or key named 'knwon'"),
         ("format_version = 1", "format_version = 2", "line 1: .* Upgrade"),
+        ("format_version = 1", 'format_version = "1"', "line 1: .* without quotes"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line(tmp_path, old, new, message):

@@ -42,8 +42,9 @@ class Baseline:
         self._starts = [number for number, line in enumerate(self._lines) if _HEADER.match(line)]
         for key in document.keys() - {"format_version", "known"}:
             raise self._error(None, key, misspelt("table or key", key, ["known", "format_version"]))
-        if document.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise self._error(None, "format_version", f"This gradwright reads format {FORMAT_VERSION}. Upgrade it.")
+        if (version := document.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            remedy = "Upgrade it" if isinstance(version, int) else "Write the number without quotes"
+            raise self._error(None, "format_version", f"This gradwright reads format {FORMAT_VERSION}. {remedy}.")
         tables = document.get("known", [])
         if not isinstance(tables, list) or len(tables) != len(self._starts):
             raise self._error(None, "known", "Start each entry with a line that says [[known]].")
