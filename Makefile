@@ -19,8 +19,8 @@ test-gpu: $(VENV)/installed
 	$(BIN)/pytest -q tests/nn tests/test_cuda.py --device cuda
 
 benchmark-gpu: $(VENV)/installed
-	$(BIN)/python benchmarks/drop_ins.py --device cuda --dtype bfloat16
-	$(BIN)/python benchmarks/drop_ins.py --device cuda --dtype float32
+	$(BIN)/python benchmarks/drop_ins.py --device cuda --backend triton --dtype bfloat16
+	$(BIN)/python benchmarks/drop_ins.py --device cuda --backend triton --dtype float32
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """Every use that the operators make of PyTorch's private API."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,12 +24,6 @@ def current_cuda_device() -> int:
 
 def current_cuda_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
-
-
-def constant_when_compiling(function: Callable[[int], bool]) -> Callable[[int], bool]:
-    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def is_transformed() -> bool:
