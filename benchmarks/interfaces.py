@@ -6,6 +6,8 @@ import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -165,10 +167,17 @@ def report():
 
 
 def workers():
-    sweep = ("-m", "gradwright", "sweep", "--fresh", "--ops", "linalg.[a-m]*,fft.*,special.*", "--workers")
-    one, two = (seconds_per_call(lambda count=count: python(*sweep, count)) for count in "12")
-    print(markdown_header(["One worker", "Two", "Ratio"]))
-    print(markdown_row([duration(one), duration(two), f"{one / two:.2f}x"]))
+    """Two sweeps that share nothing show what the machine's second core is worth."""
+
+    def sweep(count, seed="0"):
+        ops = "linalg.*,fft.*,special.*,masked.[a-m]*"
+        python("-m", "gradwright", "sweep", "--fresh", "--ops", ops, "--workers", count, "--seed", seed)
+
+    one, two = (seconds_per_call(partial(sweep, count)) for count in "12")
+    with ThreadPoolExecutor(2) as threads:
+        pair = seconds_per_call(lambda: list(threads.map(sweep, "11", "01")))
+    print(markdown_header(["One worker", "Two", "Ratio", "Ratio for two separate sweeps at once"]))
+    print(markdown_row([duration(one), duration(two), f"{one / two:.2f}x", f"{2 * one / pair:.2f}x"]))
 
 
 if __name__ == "__main__":
