@@ -101,3 +101,11 @@ for fn, shapes in ((padded, [(4, 3)]), (grown, [(4, 3)]), (attention, [(2, 2, 3,
 """
     done = python("-c", script)
     assert done.stdout == "pass\n" * 3, done.stderr[-3000:]
+
+
+def test_a_device_is_not_blamed_for_another_form_of_a_derivative(command):
+    """Where a product overflows, PyTorch's two formulas for its gradient give NaN and 0."""
+    done = command(
+        "sweep", "--device", "sim", "--import", "zoo.sim_device", "--ops", "masked.prod", "--dtypes", "float32"
+    )
+    assert done.returncode == 0 and "1 operator: 1 pass" in done.stdout, done.stdout
